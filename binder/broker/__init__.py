@@ -1,0 +1,17 @@
+"""One small interface to a broker, and its two implementations."""
+
+from binder.broker.interface import Channel, Confirm, Connection, Depth, Refusal
+from binder.config import ConnectionSettings
+
+__all__ = ["Channel", "Confirm", "Connection", "Depth", "Refusal", "connect"]
+
+
+async def connect(settings: ConnectionSettings, name: str = "binder") -> Connection:
+    """Try each address once. Raises `BrokerUnavailableError`, or `LoginRefusedError` where trying again is no use."""
+    if settings.memory is not None:
+        from binder.broker.memory import MemoryBroker
+
+        return MemoryBroker.named(settings.memory).connect()
+    from binder.broker.rabbit import connect_to_rabbit
+
+    return await connect_to_rabbit(settings, name)

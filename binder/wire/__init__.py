@@ -1,0 +1,1 @@
+"""Messages as bytes and back. Nothing here does I/O."""
