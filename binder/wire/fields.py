@@ -158,7 +158,7 @@ def _sized(data: bytes) -> bytes:
 def _encode_value(value: Any, depth: int) -> bytes:
     match value:
         case str():
-            return b"S" + _sized(value.encode())
+            return b"S" + _sized(value.encode(errors="surrogateescape"))
         case bool():
             return b"t\x01" if value else b"t\x00"
         case _Sized():
