@@ -78,6 +78,8 @@ class VirtualHost:
                 self.queue(declaration.queue, asker)
                 if exchange.routing == "headers":
                     refusals.check_headers_binding(declaration)
+                elif exchange.routing == "topic":
+                    refusals.check_topic_binding(declaration)
                 if declaration not in exchange.binds:
                     exchange.set_binds([*exchange.binds, declaration])
 

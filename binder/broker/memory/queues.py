@@ -159,6 +159,8 @@ class LiveQueue:
     def remove(self, consumer: Consumer) -> None:
         """Call `advance` afterwards."""
         self.consumers.remove(consumer)
+        if consumer is self._active:
+            self._active = None
         self.touch()
         if self.declaration.auto_delete and not self.consumers:
             self._host.delete_queue(self.name)
@@ -214,7 +216,7 @@ class LiveQueue:
             return self.consumers[0]
         best = max(self.consumers, key=lambda consumer: consumer.priority)
         if self._active and self._active is not best and self._active.unacked:
-            return None  # A quorum queue hands over only once the last consumer has settled everything.
+            return None  # A consumer of higher priority takes over only once the active one has settled everything.
         self._active = best
         return best
 

@@ -97,6 +97,12 @@ def check_headers_binding(bind: Bind) -> None:
         raise refusal(PRECONDITION_FAILED, text)
 
 
+def check_topic_binding(bind: Bind) -> None:
+    if (count := bind.routing_key.split(".").count("#")) > 2:
+        text = f"Topic binding key '{bind.routing_key}' uses {count} '#' wildcards, at most 2 are allowed"
+        raise refusal(PRECONDITION_FAILED, text)
+
+
 def check_consumer_arguments(queue: Queue, arguments: Arguments) -> None:
     if "x-stream-offset" in arguments:
         raise _not_for_this_type("x-stream-offset", queue)
