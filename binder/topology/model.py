@@ -1,20 +1,12 @@
 """What is declared on a broker, as plain values."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from binder.config import Origin
+from binder.config import Cause
 
 type Arguments = Mapping[str, object]
-
-
-class Cause(NamedTuple):
-    """The setting behind one property of a declaration. For a default, `origin` is the binding's own line."""
-
-    key: str
-    origin: Origin
-    is_default: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +63,29 @@ class Topology:
     def __add__(self, other: Self) -> Self:
         return type(self)(self.exchanges + other.exchanges, self.queues + other.queues, self.binds + other.binds)
 
+    @classmethod
+    def of(cls, declarations: Iterable[Declaration]) -> Self:
+        """Repeats are merged. Two of one name that differ are both kept, for a check or the broker to refuse."""
+        distinct: dict[object, Declaration] = {}
+        for each in declarations:
+            distinct.setdefault(_identity(each), each)
+        return cls(
+            tuple(each for each in distinct.values() if isinstance(each, Exchange)),
+            tuple(each for each in distinct.values() if isinstance(each, Queue)),
+            tuple(each for each in distinct.values() if isinstance(each, Bind)),
+        )
+
+
+def _identity(declaration: Declaration) -> object:
+    arguments = frozenset(declaration.arguments.items())
+    match declaration:
+        case Exchange(name, kind, durable, auto_delete):
+            return Exchange, name, kind, durable, auto_delete, arguments
+        case Queue(name, durable, exclusive, auto_delete):
+            return Queue, name, durable, exclusive, auto_delete, arguments
+        case Bind(exchange, queue, routing_key):
+            return Bind, exchange, queue, routing_key, arguments
+
 
 class Route(NamedTuple):
     """Where a message is published. The exchange `""` reaches the queue that the key names."""
@@ -100,3 +115,9 @@ class Inbox:
     is_anonymous: bool
     is_ordered: bool
     """Partitioned, or with a single active consumer."""
+
+    @property
+    def own_queues(self) -> tuple[Queue, ...]:
+        """The queues that only binder uses, each after any that it dead-letters to."""
+        queues = (self.error_queue, self.audit_queue, *self.retry_queues.values(), self.suspect_queue)
+        return tuple(filter(None, queues))
