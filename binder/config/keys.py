@@ -48,6 +48,8 @@ class Key:
     shape: Shape
     kind: Kind
     choices: tuple[str, ...]
+    bounds: dict[str, int]
+    """`minimum` and `maximum`, where it has them."""
     default: object
     doc: str
 
@@ -118,12 +120,16 @@ def _key(attributes: KeyPath, field: FieldInfo) -> Key:
         (str, "text"),
     ]
     kind: Kind = next((kind for marker, kind in kinds if marker in parts), "choice")
+    limits = {"minimum": "ge", "maximum": "le"}
+    bounds = {bound: getattr(part, mark) for part in parts for bound, mark in limits.items() if hasattr(part, mark)}
     name = ".".join(attributes).replace("_", "-")
     doc = field.description or ""
-    return Key(name, attributes, extra["section"], extra["support"], shape, kind, choices, field.default, doc)
+    return Key(name, attributes, extra["section"], extra["support"], shape, kind, choices, bounds, field.default, doc)
 
 
 def _parts(annotation: object) -> Iterator[object]:
     yield annotation
+    if isinstance(annotation, FieldInfo):
+        yield from annotation.metadata
     for argument in get_args(annotation):
         yield from _parts(argument)

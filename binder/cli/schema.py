@@ -1,0 +1,17 @@
+"""`binder schema`: the short form as a JSON Schema, or every key as a Markdown page."""
+
+import json
+from argparse import ArgumentParser, Namespace
+
+from binder.cli import Exit, options
+from binder.config.reference import reference
+from binder.config.schema import json_schema
+
+
+def configure(parser: ArgumentParser) -> None:
+    options.add_format(parser, "json", "markdown")
+
+
+def run(args: Namespace) -> Exit:
+    print(reference() if args.format == "markdown" else json.dumps(json_schema(), indent=2))
+    return Exit.OK
