@@ -3,15 +3,16 @@
 from functools import lru_cache
 
 from binder.broker.memory.messages import StoredMessage
-from binder.broker.memory.refusals import DELAYED
 from binder.topology.model import Arguments, Bind, Exchange
+from binder.topology.routing import key_matches, routing_type
+from binder.topology.rules import DELAYED
 
 
 class LiveExchange:
     def __init__(self, declaration: Exchange) -> None:
         self.declaration = declaration
         self.is_delayed = declaration.type == DELAYED
-        self.routing = declaration.arguments["x-delayed-type"] if self.is_delayed else declaration.type
+        self.routing = routing_type(declaration)
         self.binds: list[Bind] = []
         self._queues_for_keys = lru_cache(1024)(self._match_keys)
 
@@ -27,27 +28,7 @@ class LiveExchange:
         return self._queues_for_keys(message.routing_keys)
 
     def _match_keys(self, keys: tuple[str, ...]) -> list[str]:
-        return [bind.queue for key in keys for bind in self.binds if self._key_matches(bind.routing_key, key)]
-
-    def _key_matches(self, pattern: str, key: str) -> bool:
-        if self.routing == "topic":
-            return _topic_matches(pattern, key)
-        return self.routing == "fanout" or pattern == key
-
-
-def _topic_matches(pattern: str, key: str) -> bool:
-    words = _words(key)
-    consumed = {0}  # How many words the pattern so far can account for.
-    for part in _words(pattern):
-        if part == "#" and consumed:
-            consumed = set(range(min(consumed), len(words) + 1))
-        else:
-            consumed = {count + 1 for count in consumed if count < len(words) and part in ("*", words[count])}
-    return len(words) in consumed
-
-
-def _words(key: str) -> list[str]:
-    return key.split(".") if key else []
+        return [bind.queue for key in keys for bind in self.binds if key_matches(self.routing, bind.routing_key, key)]
 
 
 def _headers_match(arguments: Arguments, headers: Arguments) -> bool:

@@ -11,10 +11,11 @@ from binder.broker.memory.queues import LiveQueue
 from binder.broker.memory.refusals import named, refusal
 from binder.clock import Clock, Timer
 from binder.topology.model import Bind, Declaration, Exchange, Queue
+from binder.topology.rules import ROUTING_TYPES
 from binder.wire.envelope import Delivery, Publication
 from binder.wire.fields import Long
 
-_BUILT_IN = {f"amq.{kind}": kind for kind in refusals.ROUTING_TYPES} | {"amq.match": "headers"}
+_BUILT_IN = {f"amq.{kind}": kind for kind in ROUTING_TYPES} | {"amq.match": "headers"}
 
 
 class VirtualHost:
