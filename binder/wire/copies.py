@@ -17,6 +17,13 @@ from binder.wire.message import first_route
 from binder.wire.properties import PERSISTENT, Properties
 
 _ACTED_ON = names.DEATH_RECORD | {"CC", "BCC", names.DELAY}
+_ERROR_MARKS = (names.REASON, names.EXCEPTION_MESSAGE, names.EXCEPTION_STACKTRACE, names.EXCEPTION)
+_SPENT = (
+    names.FAILURE_RECORD
+    | {names.ASIDE + name for name in (*names.DEATH_RECORD, *_ERROR_MARKS)}
+    | {names.EXCHANGE, names.ROUTING_KEY, names.PASS}
+)
+_PRIORITY, _NO_PRIORITY = names.ASIDE + "priority", -1
 _EXCEPTION_STACK = 2048  # characters, as ServiceConnect
 _BROKER_ROOM = 1024  # for the x-death and counters that the broker may add
 
@@ -24,6 +31,16 @@ _BROKER_ROOM = 1024  # for the x-death and counters that the broker may add
 def for_transfer(delivery: Delivery, queue: str) -> Publication:
     """The same message, for another queue or for the back of its own."""
     return Publication("", queue, _moved(delivery).encode(), delivery.body)
+
+
+def for_rotation(delivery: Delivery, queue: str, pass_id: str) -> Publication:
+    """A dead letter for the very back of its own queue, which on a quorum queue takes the lowest priority."""
+    properties = _moved(delivery)
+    if properties.priority != 0:
+        properties.headers[_PRIORITY] = _NO_PRIORITY if properties.priority is None else properties.priority
+        properties.priority = 0
+    properties.headers[names.PASS] = pass_id
+    return Publication("", queue, properties.encode(), delivery.body)
 
 
 def for_retry(delivery: Delivery, retry_queue: str, queue: str, failed_deliveries: int) -> Publication:
@@ -43,10 +60,10 @@ def for_replay(delivery: Delivery, queue: str | None) -> Publication:
     letter: DeadLetter = DeadLetter(delivery)
     properties = _disarmed(delivery)
     headers = properties.headers
-    for name in names.FAILURE_RECORD | {names.ASIDE + name for name in names.DEATH_RECORD}:
-        headers.pop(name, None)
-    headers.pop(names.EXCHANGE, None)
-    headers.pop(names.ROUTING_KEY, None)
+    for name in _SPENT.intersection(headers):
+        del headers[name]
+    if isinstance(priority := headers.pop(_PRIORITY, None), int):
+        properties.priority = priority if 0 <= priority <= 255 else None
     if queue is None:
         return Publication(letter.exchange or "", letter.routing_key or "", properties.encode(), delivery.body)
     if letter.exchange is not None:
@@ -100,9 +117,13 @@ def _fitted(properties: Properties, original: Mapping[str, Any], record: dict[st
 def _moved(delivery: Delivery) -> Properties:
     properties = _disarmed(delivery)
     exchange, routing_key = first_route(delivery.exchange, delivery.routing_key, properties.headers)
-    # A broker's entry already says where it came from, perhaps by way of these very headers.
-    if names.ASIDE + names.DEATH not in properties.headers or names.EXCHANGE not in properties.headers:
-        properties.headers |= {names.EXCHANGE: exchange, names.ROUTING_KEY: routing_key}
+    match properties.headers.get(names.ASIDE + names.DEATH):
+        # A broker's entry that came through the default exchange says where it came from by way of these very headers.
+        case [{"exchange": "", "routing-keys": [str(key), *_]}, *_] if (
+            names.EXCEPTION_STACKTRACE not in properties.headers
+        ):
+            exchange, routing_key = first_route("", key, properties.headers)
+    properties.headers |= {names.EXCHANGE: exchange, names.ROUTING_KEY: routing_key}
     return properties
 
 
@@ -115,6 +136,8 @@ def _disarmed(delivery: Delivery) -> Properties:
         case [{"queue": str(queue)}, *_] if queue.startswith(f"{headers.get(names.RETRY_QUEUE)}.binder.retry."):
             for name in names.DEATH_RECORD:  # Only the trace of our own delay.
                 headers.pop(name, None)
+        case [{"reason": "delivery_limit"}, *_]:  # An older error would pass for the cause once x-death is aside.
+            headers |= {names.ASIDE + name: headers.pop(name) for name in _ERROR_MARKS if name in headers}
     for name in sorted(_ACTED_ON.intersection(headers)):
         headers[names.ASIDE + name] = headers.pop(name)
     for name, value in (("expiration", properties.expiration), ("user-id", properties.user_id)):

@@ -40,6 +40,7 @@ QUEUE = "binder-queue"
 REASON = "binder-reason"
 EXCEPTION_CLASS = "binder-exception-class"
 FAILED_AT = "binder-failed-at"
+PASS = "binder-pass"
 ASIDE = "binder-aside-"
 
 FAILURE_RECORD = frozenset(
