@@ -1,0 +1,75 @@
+"""One pass over the entries that a queue held when it began.
+
+AMQP cannot browse, so each entry is taken, and those that stay must be put back. A classic queue's are left unacked
+until the end. A quorum queue deletes an entry that has been returned too often, so there each is published again at
+the back and acked once that is confirmed. A whole turn of the queue leaves the order as it was.
+"""
+
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+
+from binder.broker import Connection
+from binder.errors import SendRefusedError
+from binder.ops.courier import Courier
+from binder.ops.dead_letters.entries import Entry, Selection
+from binder.ops.pager import MAX_PAGE, Pager, existing_depth
+from binder.ops.watch import Watch
+from binder.wire.copies import for_rotation
+from binder.wire.envelope import Delivery
+
+type Action = Callable[[list[Entry]], Awaitable[Sequence[Entry]]]
+"""Is given the chosen entries of a page, and returns those that may now leave the queue."""
+
+
+class Sweep:
+    def __init__(self, connection: Connection, courier: Courier, queue: str, watch: Watch) -> None:
+        self._connection = connection
+        self._courier = courier
+        self._queue = queue
+        self._watch = watch
+        self._id = uuid.uuid4().hex
+
+    async def run(self, selection: Selection, action: Action, *, rate: float | None = None) -> None:
+        """`rate` is how many entries a second the action gets through, if it is slow."""
+        unseen = (await existing_depth(self._connection, self._queue)).messages
+        wanted = unseen if selection.limit is None else selection.limit
+        page_limit = MAX_PAGE if rate is None else max(1, int(rate * 60))
+        mark, copies_in_a_row = self._id.encode(), 0
+        self._watch.begin(self._queue, unseen)
+        async with Pager.open(self._connection, self._queue) as pager:
+            rotating = pager.is_quorum or rate is not None  # A slow pass could outlast the broker's ack timeout.
+            if rotating and unseen:
+                await self._courier.check()
+            while unseen and (wanted or rotating) and not self._watch.is_stopping:
+                page = await pager.take(min(unseen, page_limit))
+                entries = [Entry(delivery) for delivery in page if mark not in delivery.properties]
+                chosen = [entry for entry in entries if selection.matches(entry)][:wanted] if wanted else []
+                leaving: Sequence[Entry] = ()
+                try:
+                    leaving = await action(chosen) if chosen else ()
+                finally:
+                    await self._settle(pager, page, {entry.delivery.tag for entry in leaving}, rotating=rotating)
+                # RabbitMQ 4.0 interleaves two priorities, so one copy does not prove that the turn is complete.
+                copies_in_a_row = 0 if entries else copies_in_a_row + len(page)
+                if not page or copies_in_a_row > 1:
+                    break
+                unseen -= len(entries)
+                wanted -= len(chosen)
+                self._watch.advance(len(entries))
+
+    async def _settle(self, pager: Pager, page: list[Delivery], leaving: set[int], *, rotating: bool) -> None:
+        staying = [delivery for delivery in page if delivery.tag not in leaving] if rotating else []
+        problems = await self._put_back(staying)
+        done = leaving.union(delivery.tag for delivery, problem in zip(staying, problems, strict=True) if not problem)
+        await pager.remove([delivery for delivery in page if delivery.tag in done])
+        if problem := next(filter(None, problems), None):
+            raise SendRefusedError(f"stopped, as an entry cannot be moved to the back of {self._queue!r}: {problem}")
+
+    async def _put_back(self, deliveries: list[Delivery]) -> list[str | None]:
+        copies = []
+        for delivery in deliveries:
+            copy = for_rotation(delivery, self._queue, self._id)
+            fits = len(copy.properties) <= self._connection.max_properties
+            copies.append(copy if fits else replace(copy, properties=delivery.properties))
+        return await self._courier.send(copies)
