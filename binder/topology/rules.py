@@ -43,9 +43,9 @@ def queue_type(queue: Queue) -> str:
     return str(queue.arguments.get("x-queue-type", "classic"))
 
 
-def differences[D: (Exchange, Queue)](received: D, current: D) -> list[Difference]:
+def differences(received: Exchange | Queue, current: Exchange | Queue) -> list[Difference]:
     """In the order in which the broker compares them; it reports only the first."""
-    if isinstance(current, Exchange):
+    if isinstance(received, Exchange) or isinstance(current, Exchange):
         return [
             *_unequal(("type", "durable", "auto_delete"), vars(received), vars(current)),
             *_unequal(("alternate-exchange",), received.arguments, current.arguments),

@@ -1,0 +1,16 @@
+"""What a virtual host holds at one moment."""
+
+from dataclasses import dataclass
+
+from binder.topology.model import Topology
+from binder.topology.policies import Policy, Version
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    version: Version
+    topology: Topology
+    default_queue_type: str = "classic"
+    policies: tuple[Policy, ...] | None = ()
+    """None if the account may not read them."""
+    operator_policies: tuple[Policy, ...] = ()
