@@ -79,8 +79,10 @@ async def test_cancelling_a_single_active_consumer_hands_over(broker, kind):
         await client.fill("jobs", "ab")
         await active.has(1)
         await active.channel.cancel()
-        await client.fill("jobs", "c")  # On 3.10 a classic queue notices only when something else happens.
-        assert bodies(await standby.has(2)) == ["b", "c"]
+        if kind is CLASSIC and client.version < (4, 0):  # There it waits for the channel to close.
+            active.channel.ack([1])
+            await active.channel.close()
+        assert bodies(await standby.has(1)) == ["b"]
 
 
 @both_types
