@@ -42,7 +42,7 @@ def _aligned(heading: Row, rows: Sequence[Row]) -> list[str]:
         return []
     cells = [heading, *sorted(tuple(map(printable, row)) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return ["  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells]
 
 
 def _lifetime(declared: Exchange | Queue) -> str:

@@ -143,11 +143,10 @@ class Catalogue:
 
     def _put_binding(self, entry: Entry, path: KeyPath, layer: Layer, section: Section | None) -> None:
         name, keys = entry.path[-len(path)], path[1:]
-        if section and not (BINDING.is_block(keys) if entry.is_null else BINDING.find(keys)):
+        if section and not (BINDING.find(keys) or (entry.is_null and BINDING.is_block(keys))):
             # In Spring a name with nothing valid under it is no binding; most often it is a dotted name, cut short.
             self._openings.setdefault(name, entry.origin)
-            if not BINDING.find(keys) or not self.binding(name):
-                return self._put({}, BINDING, entry, keys, layer, section)
+            return self._put({}, BINDING, entry, keys, layer, section)
         if not name.strip() or (name == "0" and not section):
             raise entry.origin.error("bindings are a block of names, such as 'orders: {group: billing}', not a list")
         binding = self.add_binding(name, entry.origin, is_spring=section is not None)

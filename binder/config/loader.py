@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
@@ -67,7 +68,11 @@ def _load(
     documents = [*(layer.document for layer in files.layers), *above]
     properties = Properties([entry for document in documents for entry in document], environ)
     assembly = _Assembly(catalogue, properties, environment, _broker_url(broker, environment))
-    return assembly.settings(_service_name(properties, sources[0]), files.profiles)
+    settings = assembly.settings(_service_name(properties, sources[0]), files.profiles)
+    if settings.bindings or settings.implied:
+        return settings
+    empty = Origin(sources[0].name).says("there are no RabbitMQ bindings in the configuration")
+    return replace(settings, notices=(*settings.notices, empty))
 
 
 def _broker_url(given: str | None, environment: Environment) -> str | None:

@@ -11,6 +11,7 @@ from binder.errors import ConfigurationError
 
 MAX_NESTING = 64
 MAX_LENGTH = 1_000_000
+MAX_PLACEHOLDERS = 1000  # in one value, which is scanned again at each level of nesting
 
 _BRACES = re.compile(r"\\?\$\{|[{}:]")
 _RANDOM_RANGE = re.compile(r"random\.(?:int|long)[(\[](?:(\d{1,18}),\s*)?(\d{1,18})[)\]]")
@@ -56,6 +57,8 @@ class Properties:
     def _expand(self, text: str, context: _Context, trail: tuple[str, ...], depth: int) -> str:
         if depth > MAX_NESTING:
             raise context.origin.error(f"placeholders are nested more than {MAX_NESTING} levels deep")
+        if text.count("${") > MAX_PLACEHOLDERS:
+            raise context.origin.error(f"a value has more than {MAX_PLACEHOLDERS:,} placeholders")
         pieces, length = [], 0
         for literal, key, default in _scan(text):
             value = "" if key is None else self._value(key, default, context, trail, depth + 1)

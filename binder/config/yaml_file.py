@@ -126,6 +126,7 @@ class _Reader:
         holds_names = len(path) == 1 and relax(path[0]) == "bindings"
         for key, (line, node) in parent.children.items():
             child = path + ((key,) if holds_names and not key.startswith("[") else split_key(key))
+            self._limit(line, 0, len(child))
             origin = Origin(self._file, line)
             if node.children:
                 document.append(Entry(child, None, origin))

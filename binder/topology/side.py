@@ -31,7 +31,11 @@ class Side:
 
     def fitted(self, what: str, name: str, key: str) -> str:
         """`name`, if AMQP can carry it."""
-        if (size := len(name.encode())) > MAX_NAME_BYTES:
+        try:
+            size = len(name.encode())
+        except UnicodeEncodeError:
+            raise self.error(key, f"the {what} '{name[:40]}' is not valid Unicode text") from None
+        if size > MAX_NAME_BYTES:
             raise self.error(key, f"the {what} '{name[:40]}...' has {size} bytes, and AMQP allows {MAX_NAME_BYTES}")
         return name
 
