@@ -12,7 +12,7 @@ from typing import Self
 
 from binder.broker import Channel, Connection, Depth, Refusal
 from binder.broker.interface import NOT_FOUND
-from binder.errors import ConfigurationError, StateError
+from binder.errors import BinderError, ConfigurationError, StateError
 from binder.runtime.declaring import borrowed_channel
 from binder.wire.envelope import Delivery
 
@@ -21,6 +21,7 @@ _FIRST_PAGE = 8
 _PAGE_BYTES = 16 * 1024 * 1024
 _IDLE_SECONDS = 0.25
 _IDLE_LIMIT = 120
+_REQUEUE_CHECKS = 200
 
 
 async def depth_of(connection: Connection, queue: str) -> Depth | None:
@@ -63,7 +64,7 @@ class Pager:
         self._connection = connection
         self._queue = queue
         self._channels: list[Channel] = []
-        self._unacked = 0  # on the last channel
+        self._unacked: list[int] = []  # by channel
         self._size = _FIRST_PAGE
         self._pages = itertools.count()
 
@@ -74,8 +75,7 @@ class Pager:
         try:
             yield pager
         finally:
-            for channel in reversed(pager._channels):  # Each page then goes back in front, with nothing to merge.
-                await channel.close()
+            await pager._give_back()
 
     async def take(self, most: int) -> list[Delivery]:
         """The next page, which is empty only if the queue is."""
@@ -83,11 +83,11 @@ class Pager:
             if channel.closed.done():  # What it held is back in the queue, and would be read twice.
                 raise channel.closed.result()
         # To find a tag the broker walks all that its channel holds, so a full channel is left as it is.
-        if not self._channels or self._unacked >= MAX_PAGE:
+        if not self._channels or self._unacked[-1] >= MAX_PAGE:
             self._channels.append(await self._connection.channel())
-            self._unacked = 0
+            self._unacked.append(0)
         page = await (self._consume if self.is_quorum else self._get)(self._channels[-1], min(most, self._size))
-        self._unacked += len(page)
+        self._unacked[-1] += len(page)
         largest = max((len(delivery.body) + len(delivery.properties) for delivery in page), default=1)
         self._size = max(1, min(self._size * 4, MAX_PAGE, _PAGE_BYTES // largest))
         return page
@@ -96,8 +96,21 @@ class Pager:
         """Ack some of the last page."""
         if deliveries:
             self._channels[-1].ack([delivery.tag for delivery in deliveries])
-            self._unacked -= len(deliveries)
+            self._unacked[-1] -= len(deliveries)
             await self._channels[-1].sync()
+
+    async def _give_back(self) -> None:
+        """The broker requeues after it has answered a close. Wait for that, or the next command would miss some."""
+        with suppress(BinderError):  # With the connection gone, they are on their way back anyway.
+            async with borrowed_channel(self._connection) as gauge:
+                while self._channels:  # Last first, so that each page goes in front with nothing to merge.
+                    due = (await gauge.depth(self._queue)).messages + self._unacked.pop()
+                    await self._channels.pop().close()
+                    for _ in range(_REQUEUE_CHECKS):  # Expiry or another reader may keep it from ever being reached.
+                        depth = await gauge.depth(self._queue)
+                        if depth.consumers or depth.messages >= due:
+                            break
+                        await asyncio.sleep(0.005)
 
     async def _get(self, channel: Channel, count: int) -> list[Delivery]:
         """Not a consumer, whose leaving would delete an auto-delete queue."""

@@ -50,7 +50,7 @@ class Desk:
             self._told([Outcome(entry) for entry in entries])
             return ()
 
-        await self._sweep(queue, note)
+        await self._sweep(queue).run(self.selection, note, removes=False)
 
     async def purge(self, queue: str, save: Path | None = None) -> None:
         await existing_depth(self.connection, queue)  # A mistyped name should leave no empty file behind.
@@ -63,7 +63,7 @@ class Desk:
                 await asyncio.to_thread(saved.add, entries)
             return self._told([Outcome(entry) for entry in entries])
 
-        await self._sweep(queue, drop)
+        await self._sweep(queue).run(self.selection, drop, removes=True)
 
     async def replay(
         self, source: str | Saved, *, to: str | None = None, rate: float | None = None, dry_run: bool = False
@@ -81,7 +81,7 @@ class Desk:
         if isinstance(source, Saved):
             await self._read(source, send)
         else:
-            await self._sweep(source, send, None if dry_run else rate)
+            await self._sweep(source).run(self.selection, send, removes=not dry_run, rate=None if dry_run else rate)
 
     def _told(self, outcomes: list[Outcome]) -> list[Entry]:
         """Report them all, and give the entries that met no problem."""
@@ -89,8 +89,8 @@ class Desk:
             self.report(outcome)
         return [outcome.entry for outcome in outcomes if not outcome.problem]
 
-    async def _sweep(self, queue: str, action: Action, rate: float | None = None) -> None:
-        await Sweep(self.connection, self.courier, queue, self.watch).run(self.selection, action, rate=rate)
+    def _sweep(self, queue: str) -> Sweep:
+        return Sweep(self.connection, self.courier, queue, self.watch)
 
     async def _read(self, saved: Saved, action: Action) -> None:
         def count_chosen() -> int:

@@ -2,7 +2,8 @@
 
 AMQP cannot browse, so each entry is taken, and those that stay must be put back. A classic queue's are left unacked
 until the end. A quorum queue deletes an entry that has been returned too often, so there each is published again at
-the back and acked once that is confirmed. A whole turn of the queue leaves the order as it was.
+the back and acked once that is confirmed. A whole turn of the queue leaves the order as it was. A long
+replay or purge turns a classic queue too.
 """
 
 import uuid
@@ -18,6 +19,10 @@ from binder.ops.watch import Watch
 from binder.wire.copies import for_rotation
 from binder.wire.envelope import Delivery
 
+# Acking entries between others that stay unacked took a classic queue twice as long as turning it, at 100,000 entries.
+_MAX_HOLES = 10_000
+_HOLD_SECONDS = 300  # Well inside the broker's ack timeout, which is 30 minutes unless it has been changed.
+
 type Action = Callable[[list[Entry]], Awaitable[Sequence[Entry]]]
 """Is given the chosen entries of a page, and returns those that may now leave the queue."""
 
@@ -30,7 +35,7 @@ class Sweep:
         self._watch = watch
         self._id = uuid.uuid4().hex
 
-    async def run(self, selection: Selection, action: Action, *, rate: float | None = None) -> None:
+    async def run(self, selection: Selection, action: Action, *, removes: bool, rate: float | None = None) -> None:
         """`rate` is how many entries a second the action gets through, if it is slow."""
         unseen = (await existing_depth(self._connection, self._queue)).messages
         wanted = unseen if selection.limit is None else selection.limit
@@ -38,7 +43,9 @@ class Sweep:
         mark, copies_in_a_row = self._id.encode(), 0
         self._watch.begin(self._queue, unseen)
         async with Pager.open(self._connection, self._queue) as pager:
-            rotating = pager.is_quorum or rate is not None  # A slow pass could outlast the broker's ack timeout.
+            may_leave = min(unseen, wanted, len(selection.ids) or unseen) if removes else 0
+            may_time_out = rate is not None and may_leave / rate > _HOLD_SECONDS
+            rotating = pager.is_quorum or may_leave > _MAX_HOLES or may_time_out
             if rotating and unseen:
                 await self._courier.check()
             while unseen and (wanted or rotating) and not self._watch.is_stopping:
