@@ -1,6 +1,6 @@
 """What is declared on a broker, as plain values."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -59,6 +59,11 @@ class Topology:
         yield from self.exchanges
         yield from self.queues
         yield from self.binds
+
+    def without(self, queues: Container[str]) -> Self:
+        """Less these queues and their bindings."""
+        kept = tuple(queue for queue in self.queues if queue.name not in queues)
+        return type(self)(self.exchanges, kept, tuple(bind for bind in self.binds if bind.queue not in queues))
 
     def __add__(self, other: Self) -> Self:
         return type(self)(self.exchanges + other.exchanges, self.queues + other.queues, self.binds + other.binds)

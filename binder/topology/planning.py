@@ -1,37 +1,52 @@
 """Everything that a configuration declares."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from binder.config import BindingSettings, Settings
-from binder.topology.model import Declaration, Queue, Topology
+from binder.topology.model import Queue, Topology
 from binder.topology.own_queues import error_queue
-from binder.topology.receiving import planned_inboxes
+from binder.topology.receiving import is_crowded, planned_inboxes
 from binder.topology.sending import sender_topology
+
+
+class Share(NamedTuple):
+    """What one binding adds to a plan."""
+
+    binding: BindingSettings
+    topology: Topology
+    own_queues: tuple[Queue, ...]
 
 
 def plan(settings: Settings) -> Topology:
     """Every binding's declarations and binder's own queues, each once. An anonymous queue's name ends in `*`."""
-    parts = [part for binding in settings.bindings.values() for part in _parts(binding)]
-    declared = Topology.of(each for topology, _ in parts for each in topology)
+    parts = shares(settings.bindings.values())
+    declared = Topology.of(each for part in parts for each in part.topology)
     # A binding may read the error or audit queue, which then serves as that binding declares it.
     taken = {queue.name for queue in declared.queues}
-    return declared + Topology.of(queue for _, own in parts for queue in own if queue.name not in taken)
+    return declared + Topology.of(queue for part in parts for queue in part.own_queues if queue.name not in taken)
+
+
+def shares(bindings: Iterable[BindingSettings]) -> list[Share]:
+    """As for one process that has a handler for each consumer binding."""
+    bindings = list(bindings)
+    crowded = is_crowded(binding for binding in bindings if binding.is_consumer)
+    return [share for binding in bindings for share in _shares(binding, crowded)]
 
 
 def binding_topology(binding: BindingSettings) -> Topology:
     """One binding's share of the plan, without binder's own queues."""
-    declarations: list[Declaration] = [each for topology, _ in _parts(binding) for each in topology]
-    return Topology.of(declarations)
+    return Topology.of(each for share in _shares(binding, False) for each in share.topology)
 
 
-def _parts(binding: BindingSettings) -> Iterator[tuple[Topology, tuple[Queue, ...]]]:
+def _shares(binding: BindingSettings, crowded: bool) -> Iterator[Share]:
     if binding.is_consumer:
-        yield from ((inbox.topology, inbox.own_queues) for inbox in planned_inboxes(binding))
+        yield from (Share(binding, inbox.topology, inbox.own_queues) for inbox in planned_inboxes(binding, crowded))
         if _declares_more_as_sender(binding):
-            yield sender_topology(binding), ()
+            yield Share(binding, sender_topology(binding), ())
     else:
         errors = error_queue(binding, "producer") if binding.producer.on_unroutable != "drop" else None
-        yield sender_topology(binding), (errors,) if errors else ()
+        yield Share(binding, sender_topology(binding), (errors,) if errors else ())
 
 
 def _declares_more_as_sender(binding: BindingSettings) -> bool:

@@ -1,7 +1,7 @@
 """What a consumer binding reads and declares."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from binder.config import BindingSettings, ConsumerSettings
@@ -31,6 +31,11 @@ def planned_inboxes(binding: BindingSettings, crowded: bool = False) -> tuple[In
     binding.require("consumer", topology_only=True)
     queues = group_queues(binding, binding.consumer.partitions)
     return tuple(_inbox(queue, crowded, Topology.of(declared(queue))) for queue in queues)
+
+
+def is_crowded(consumers: Iterable[BindingSettings]) -> bool:
+    """Whether one process that runs these bindings reads several groups' queues, or one of them twice."""
+    return sum(len(each.destinations) * max(1, len(each.consumer.partitions)) for each in consumers if each.group) > 1
 
 
 def group_queues(binding: BindingSettings, partitions: Sequence[int], at_random: bool = False) -> Iterator[GroupQueue]:

@@ -135,7 +135,7 @@ def _decode_value(data: bytes, start: int, depth: int) -> tuple[Any, int]:
 
 def encode_table(table: Mapping[str, Any], depth: int = 0) -> bytes:
     """Raises `InvalidPayloadError`, naming the header, for a value that AMQP cannot carry."""
-    parts = []
+    parts: list[bytes] = []
     for name, value in table.items():
         try:
             parts += short_string(name), _encode_value(value, depth)

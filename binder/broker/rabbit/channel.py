@@ -212,9 +212,9 @@ class RabbitChannel:
                 if self._on_cancel and not self.closed.done():
                     self._loop.call_soon(self._on_cancel)
             case spec.Channel.Close:
+                self.hand_over()  # Before the answer: whatever listeners write after it would cost the connection.
                 self._connection.write(frames.method(self._number, spec.Channel.CloseOk))
                 if not self._goodbye:  # If the two closes crossed, ours is still to be answered.
-                    self.hand_over()
                     del self._connection.channels[self._number]
                     self.end(Refusal(*frames.reason(payload)))
             case spec.Channel.CloseOk if self._goodbye:

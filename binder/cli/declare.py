@@ -1,0 +1,58 @@
+"""`binder declare`"""
+
+import asyncio
+from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from binder.broker import connect
+from binder.cli import Exit
+from binder.cli.options import add_broker, add_config, settings_from
+from binder.config import BindingSettings, ConnectionSettings
+from binder.runtime.declaring import declare
+from binder.text import printable
+from binder.topology import Declaration, Topology, shares
+
+
+@dataclass(frozen=True)
+class _Rules:
+    on_mismatch: str
+    declare: bool = True
+    """Also for a binding with `declare: false`: this command is how an operator provisions for it."""
+
+
+def configure(parser: ArgumentParser) -> None:
+    add_config(parser)
+    add_broker(parser)
+
+
+def run(args: Namespace) -> Exit:
+    by_broker: dict[ConnectionSettings, list[BindingSettings]] = {}
+    for binding in settings_from(args).bindings.values():
+        by_broker.setdefault(binding.connection, []).append(binding)
+    for broker, bindings in by_broker.items():
+        declared = asyncio.run(_declare(broker, bindings))
+        counts = len(declared.exchanges), len(declared.queues), len(declared.binds)
+        print(printable("{} exchanges, {} queues and {} bindings are in place on {}".format(*counts, broker)))
+    return Exit.OK
+
+
+async def _declare(broker: ConnectionSettings, bindings: Sequence[BindingSettings]) -> Topology:
+    parts = shares(bindings)
+    anonymous = {queue.name for part in parts for queue in part.topology.queues if queue.exclusive}
+    declared: list[Declaration] = []
+    connection = await connect(broker, "declare")
+    try:
+        # binder's own queues go last: where a binding reads the error queue, that binding says what it is.
+        for is_own in (False, True):
+            for binding, topology, own_queues in parts:
+                keys = binding.consumer if binding.is_consumer else binding.producer
+                shared = {keys.error_queue, binding.consumer.audit_queue}
+                for each in [Topology(queues=(queue,)) for queue in own_queues] if is_own else [topology]:
+                    lasting = each.without(anonymous)
+                    is_shared = is_own and each.queues[0].name in shared
+                    await declare(connection, lasting, _Rules(keys.on_mismatch), shared=is_shared)
+                    declared += lasting
+    finally:
+        await connection.close()
+    return Topology.of(declared)

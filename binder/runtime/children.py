@@ -1,0 +1,216 @@
+"""`isolation: process`, as the parent sees it: each busy slot has a thread, which waits on a reused child."""
+
+import asyncio
+import atexit
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+from logging import ERROR
+from multiprocessing.connection import wait
+from typing import TYPE_CHECKING, Self
+
+from binder.errors import BinderError, ConfigurationError, StateError
+from binder.runtime import logs, tracing
+from binder.runtime.child import Blueprint, Call, Order, serve
+from binder.runtime.dispatcher import Program
+from binder.runtime.job import Job
+from binder.runtime.log import log
+from binder.runtime.loops import pauses
+from binder.runtime.outcomes import End, Outcome
+from binder.runtime.runners import ThreadRunner, Threads
+from binder.wire.failure import Failure, Reason
+
+if TYPE_CHECKING:
+    from binder.runtime.app import Binder
+
+# A fork would copy the locks that other threads hold.
+_processes = multiprocessing.get_context("spawn")
+
+
+class Child:
+    """Only our own objects cross its pipes. A message's body and headers cross as bytes."""
+
+    def __init__(self, blueprint: bytes) -> None:
+        self._orders, their_orders = _processes.Pipe()
+        self._calls, their_calls = _processes.Pipe()
+        self._process = _processes.Process(
+            target=serve, args=(blueprint, their_orders, their_calls), name="binder-child"
+        )
+        with their_orders, their_calls:
+            self._process.start()
+        self.job: Job | None = None
+        self.is_doomed = False
+        self._lock = threading.Lock()
+
+    @property
+    def is_usable(self) -> bool:
+        return not self.is_doomed and not self._orders.poll()  # An idle child has nothing to say but its death.
+
+    def wait_until_ready(self) -> None:
+        try:
+            problem = self._orders.recv()
+        except EOFError, OSError:
+            problem = f"it {self._death()}; a script must start binder under `if __name__ == '__main__':`"
+        if problem:
+            raise ConfigurationError(f"a child process for isolation: process cannot start: {problem}")
+
+    def run(self, job: Job, application: Binder) -> Outcome:
+        self.job = job
+        try:
+            if job.cancelled or job.timed_out:
+                return End.CANCELLED
+            self._orders.send(Order.of(job))
+            while self._orders not in (ready := wait([self._orders, self._calls, self._process.sentinel])):
+                if self._calls not in ready:
+                    raise EOFError
+                self._answer_call(job, application)
+            outcome: Outcome = self._orders.recv()
+        except EOFError, OSError:
+            outcome = Failure(Reason.CRASH, f"the handler's process {self._death()}")
+        finally:
+            with self._lock:
+                self.job = None
+        return outcome
+
+    def _answer_call(self, job: Job, application: Binder) -> None:
+        request = self._calls.recv_bytes()
+        try:
+            call: Call = pickle.loads(request)
+            subject = application if call.place is None else (job, *job.members)[call.place]
+            found = getattr(subject, call.name)
+            answer = pickle.dumps((found(*call.args, **call.kwargs) if callable(found) else found, None))
+        except Exception as error:
+            answer = pickle.dumps((None, error if isinstance(error, BinderError) else StateError(repr(error))))
+        self._calls.send_bytes(answer)
+
+    def interrupt(self, job: Job) -> None:
+        with self._lock:
+            if self.job is job:
+                self.kill()
+
+    def kill(self) -> None:
+        """With its process group, so that a solver that the handler started goes too."""
+        if not self.is_doomed:
+            self.is_doomed = True
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid or 0, signal.SIGKILL)
+            self._process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self._process.join()
+        self._orders.close()
+        self._calls.close()
+
+    def _death(self) -> str:
+        wait([self._process.sentinel], timeout=1)
+        self.kill()
+        self._process.join()
+        code = self._process.exitcode or 0
+        if code >= 0:
+            return f"exited with code {code}"
+        hint = ", perhaps for want of memory" if code == -signal.SIGKILL else ""
+        return f"was killed by {signal.Signals(-code).name if -code in signal.Signals else f'signal {-code}'}{hint}"
+
+
+class ChildRunner(ThreadRunner):
+    def __init__(self, threads: Threads, blueprint: bytes, application: Binder) -> None:
+        super().__init__(threads, tracing.around(self._run_in_child))
+        self._blueprint = blueprint
+        self._application = application
+        self._children: set[Child] = set()
+        self._idle: list[Child] = []
+        self._is_closed = False
+        atexit.register(self.close)  # Before multiprocessing's own hook, which would wait for them.
+
+    @classmethod
+    async def started(cls, threads: Threads, program: Program, binding: str, application: Binder) -> Self:
+        """One child starts now, so that a program that cannot run in one fails at start-up."""
+        runner = cls(threads, _blueprint(program, binding), application)
+        try:
+            runner._idle.append(await asyncio.to_thread(runner._new_child))
+        except BaseException:
+            runner.close()
+            raise
+        return runner
+
+    def interrupt(self, job: Job) -> None:
+        for child in list(self._children):
+            child.interrupt(job)
+
+    def close(self) -> None:
+        self._is_closed = True
+        atexit.unregister(self.close)
+        for child in list(self._children):
+            child.kill()
+        while self._idle:
+            self._discard(self._idle.pop())
+
+    def _run_in_child(self, job: Job) -> Outcome:
+        if not (child := self._free_child(job)):
+            return End.HANDED_BACK
+        outcome = child.run(job, self._application)
+        if child.is_doomed:
+            self._discard(child)
+        else:
+            self._idle.append(child)
+        return outcome
+
+    def _free_child(self, job: Job) -> Child | None:
+        """Neither a child that died while idle nor one that cannot start is this message's fault."""
+        with suppress(IndexError):
+            while not (child := self._idle.pop()).is_usable:
+                self._discard(child)
+            return child
+        for pause in pauses():
+            time.sleep(pause)
+            if self._is_closed or (pause and (job.stopping or job.lost or job.cancelled)):
+                break
+            try:
+                return self._new_child()
+            except (ConfigurationError, OSError) as error:
+                log(ERROR, "child_failed", f"Will try again: {error}")
+        return None
+
+    def _new_child(self) -> Child:
+        self._children.add(child := Child(self._blueprint))
+        try:
+            child.wait_until_ready()
+        except ConfigurationError:
+            self._discard(child)
+            raise
+        return child
+
+    def _discard(self, child: Child) -> None:
+        self._children.discard(child)
+        child.close()
+
+
+def _blueprint(program: Program, binding: str) -> bytes:
+    own = [
+        each for each in program.handlers if any(b.name == binding for b in program.settings.consumers(each.binding))
+    ]
+    portable = replace(program, handlers=[replace(handler) for handler in own], container=None)
+    try:
+        return pickle.dumps(Blueprint(portable, binding, _place_of(program.container), logs.configured))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise ConfigurationError(
+            f"{binding!r} has isolation: process, so a child process must be able to import its handlers, middleware "
+            f"and outgoing filters; define them at the top of a module ({error})"
+        ) from None
+
+
+def _place_of(container: object) -> tuple[str, str] | None:
+    if container is None:
+        return None
+    for module_name, module in list(sys.modules.items()):
+        for name, value in list(getattr(module, "__dict__", {}).items()):
+            if value is container:
+                return module_name, name
+    raise ConfigurationError("with isolation: process, the container must be a variable at the top of a module")

@@ -1,0 +1,260 @@
+"""One consumer on one channel. A delivery tag means something only here, so jobs answer through their own session."""
+
+from collections.abc import Sequence
+from logging import WARNING
+from typing import TYPE_CHECKING
+
+from binder.broker import Channel, Refusal
+from binder.clock import Timer
+from binder.errors import BinderError, UndecodableBodyError
+from binder.failure.policy import is_last_chance
+from binder.runtime.job import Answer, Bundle, Job
+from binder.runtime.log import log
+from binder.runtime.loops import call_on
+from binder.runtime.outcomes import End
+from binder.wire import headers as names
+from binder.wire.envelope import Delivery
+from binder.wire.failure import Failure, Reason
+from binder.wire.packing import BATCH_MARK, split
+from binder.wire.properties import Properties
+
+if TYPE_CHECKING:
+    from binder.runtime.subscription import Subscription
+
+FREE_RETURNS_FROM = (4, 3)
+
+
+class Session:
+    def __init__(self, subscription: Subscription, channel: Channel, queue: str, version: tuple[int, int]) -> None:
+        self.subscription = subscription
+        self.channel = channel
+        self.queue = queue
+        """What it reads: the inbox's queue, or the one for its suspects."""
+        self.inbox = subscription.inbox
+        self.lane = subscription.lane
+        self.returns_are_free = version >= FREE_RETURNS_FROM or not self.inbox.is_quorum
+        self.unsettled = 0
+        """Messages that are waiting, running, or on their way to an answer."""
+        self.is_retired = False
+        self.was_cancelled = False
+        self._io = self.lane.io
+        self._acks: list[int] = []
+        self._gathering: list[Job] = []
+        self._gathered_by: Timer | None = None
+        self._unstarted: list[Job] | None = None
+        self._is_silent = False
+        channel.closed.add_done_callback(lambda _: self._on_closed())
+
+    @property
+    def is_lost(self) -> bool:
+        """An anonymous queue goes with its connection, so what it delivered will not come again and is still ours."""
+        return self.channel.closed.done() and not self.inbox.is_anonymous
+
+    @property
+    def is_consuming(self) -> bool:
+        return not (self.is_retired or self.channel.closed.done())
+
+    def take(self, deliveries: list[Delivery]) -> None:
+        if any([delivery.redelivered or BATCH_MARK in delivery.properties for delivery in deliveries]):  # noqa: C419
+            jobs = self._screened(deliveries)
+        else:
+            jobs = [Job(delivery, self) for delivery in deliveries]
+            self.unsettled += len(jobs)
+        if self.lane.consumer.batch_mode:
+            self._gather(jobs)
+        else:
+            self.offer(jobs)
+
+    def offer(self, jobs: Sequence[Job], *, first: bool = False) -> None:
+        if self._unstarted is not None:
+            self._unstarted += jobs
+            self._hand_back()
+        elif first:
+            self.lane.waiting.extendleft(reversed(jobs))
+        else:
+            self.lane.waiting.extend(jobs)
+        self.lane.feed()
+
+    def _screened(self, deliveries: list[Delivery]) -> list[Job]:
+        """Unpacks Spring's batches, and settles at once what must not reach a handler."""
+        runnable: list[Job] = []
+        corrupt: list[Job] = []
+        diverted: list[Job] = []
+        for delivery in deliveries:
+            jobs = self._unpacked(delivery)
+            self.unsettled += len(jobs)
+            if jobs[0].outcome:
+                corrupt += jobs
+            elif delivery.redelivered and (diversion := self._diversion(delivery)):
+                for job in jobs:
+                    job.outcome = diversion
+                diverted += jobs
+            else:
+                runnable += jobs
+        if diverted:
+            self.subscription.suspects.hold_lanes_for(diverted)
+        self.settle(corrupt + diverted)
+        return runnable
+
+    def _unpacked(self, delivery: Delivery) -> list[Job]:
+        whole = Job(delivery, self)
+        try:
+            parts = split(delivery) if BATCH_MARK in delivery.properties else None
+        except UndecodableBodyError as error:
+            if not self.subscription.reads_dead_letters:
+                whole.outcome = Failure.of(error, Reason.UNDECODABLE)
+            return [whole]
+        if not parts:
+            return [whole]
+        jobs, bundle = [Job(part, self) for part in parts], Bundle(len(parts))
+        for job in jobs:
+            job.bundle, job.is_plain = bundle, False
+        return jobs
+
+    def _diversion(self, delivery: Delivery) -> Failure | End | None:
+        headers = Properties.decode(delivery.properties).headers
+        returns = names.count_in(headers, names.DELIVERY_COUNT) if self.inbox.is_quorum else 0
+        limit = self.inbox.delivery_limit
+        is_past_limit = limit is not None and names.count_in(headers, names.ACQUIRED_COUNT) > limit
+        if is_past_limit and self.subscription.was_overdue(delivery):
+            return Failure(Reason.ACK_TIMEOUT, "the job keeps outlasting the broker's ack timeout; raise ack-timeout")
+        if not returns or self.queue != self.inbox.queue:
+            return None
+        if self.subscription.moves_suspects:
+            return End.SUSPECTED
+        if is_last_chance(returns, self.inbox):
+            return Failure(Reason.DELIVERY_LIMIT, f"its worker died or lost the broker {returns} times")
+        return None
+
+    def _gather(self, jobs: list[Job]) -> None:
+        """A batch is `batch-size` deliveries, or as many as come in `receive-timeout`. A Spring batch stays whole."""
+        consumer = self.lane.consumer
+        size = consumer.batch_size if consumer.enable_batching and self.queue == self.inbox.queue else 1
+        for job, following in zip(jobs, [*jobs[1:], None], strict=False):
+            self._gathering.append(job)
+            if len(self._gathering) >= size and not (following and job.bundle and following.bundle is job.bundle):
+                self._offer_gathered()
+        if self.is_retired:
+            self._offer_gathered()
+        elif self._gathering and not self._gathered_by:
+            self._gathered_by = self._io.call_later(consumer.receive_timeout / 1000, self._offer_gathered)
+
+    def _offer_gathered(self) -> None:
+        if self._gathered_by:
+            self._gathered_by.cancel()
+        members, self._gathering, self._gathered_by = self._gathering, [], None
+        if members and not self.is_lost:
+            self.offer([Job.of_members(members)])
+
+    def settle(self, jobs: list[Job]) -> None:
+        self.subscription.settlement.settle(self, jobs)
+
+    def settle_by_hand(self, job: Job, answer: Answer) -> None:
+        call_on(self._io.loop, self.subscription.settlement.settle_by_hand, job, answer)
+
+    def ack_early(self, job: Job) -> None:
+        job.is_plain = False
+        for message in job.messages:
+            self.answer(message, Answer.ACK)
+        job.is_answered = True
+        self.flush()
+
+    def answer(self, job: Job, answer: Answer) -> None:
+        """Acks gather until `flush`."""
+        if job.is_answered:
+            return
+        job.is_answered = True
+        if bundle := job.bundle:
+            bundle.unanswered -= 1
+            answer = bundle.answer = bundle.answer if answer is Answer.ACK else answer
+            if bundle.unanswered:
+                return
+        if answer is Answer.ACK:
+            self._acks.append(job.delivery.tag)
+        elif answer is Answer.RETURN:
+            self.channel.nack(job.delivery.tag)
+        else:
+            self.channel.reject(job.delivery.tag, requeue=answer is Answer.REQUEUE)
+
+    def flush(self) -> None:
+        if self._acks:
+            self.channel.ack(self._acks)
+            self._acks = []
+
+    def report(self, level: int, action: str, job: Job, what: str, **fields: object) -> None:
+        """Log what became of a message, with its failure if it has one."""
+        binding, message_id = self.lane.binding.name, Properties.decode(job.delivery.properties).message_id
+        sentence = f"{f'Message {message_id}' if message_id else 'A message'} on {binding!r} {what}"
+        fields |= {"binding": binding, "queue": self.inbox.queue, "message_id": message_id}
+        if isinstance(failure := job.outcome, Failure):
+            fields |= {"reason": failure.reason.value, "exception": failure.exception}
+            log(level, action, f"{sentence}: {failure.message}", failure.stacktrace, **fields)
+        else:
+            log(level, action, sentence, "", **fields)
+
+    def retire(self, *, hand_back: bool = True) -> None:
+        """Stop consuming. The channel stays open until every running job has its answer."""
+        if hand_back and self._unstarted is None:
+            self._unstarted = self.lane.withdraw(self)
+        self._offer_gathered()
+        self._hand_back()
+        if not self.is_retired:
+            self.is_retired = True
+            self._io.spawn(self._wind_down())
+            self.lane.changed.notify()
+
+    async def _wind_down(self) -> None:
+        try:
+            await self.channel.cancel()
+            await self.channel.sync()
+        except BinderError:
+            return
+        self._is_silent = True
+        self._hand_back()
+        await self.lane.changed.until(lambda: not self.unsettled or self.channel.closed.done())
+        await self.channel.close()
+
+    def _hand_back(self) -> None:
+        """Not before the consumer is gone, or the broker would send the same messages straight back."""
+        if self._unstarted and self._is_silent:
+            jobs, self._unstarted = self._unstarted, []
+            for job in jobs:
+                job.outcome = End.HANDED_BACK
+            self.settle(jobs)
+
+    def on_cancel(self) -> None:
+        """The queue is gone or, from RabbitMQ 4.3, our oldest delivery has passed the ack timeout."""
+        self.was_cancelled = True
+        self.retire()
+        self._io.spawn(self._explain_cancel())
+
+    async def _explain_cancel(self) -> None:
+        oldest = self._oldest_started()
+        if oldest and self.inbox.is_quorum and self.returns_are_free and await self.subscription.has_queue(self.queue):
+            self.subscription.note_overdue(oldest.delivery)
+            for job in (oldest, *oldest.members):
+                job.is_taken_back, job.is_plain = True, False
+            self.report(WARNING, "ack_timeout", oldest, "passed the broker's ack timeout; set a longer ack-timeout")
+            self.lane.wake_parked()
+        else:
+            sentence = f"The broker cancelled the consumer of {self.queue!r}; subscribing again"
+            log(WARNING, "consumer_cancelled", sentence, binding=self.lane.binding.name, queue=self.queue)
+
+    def _oldest_started(self) -> Job | None:
+        started = [job for slot in self.lane.slots if (job := slot.job) and job.session is self]
+        return min((job for job in started if not job.is_taken_back), key=lambda job: job.delivery.tag, default=None)
+
+    def _on_closed(self) -> None:
+        self.subscription.sessions.discard(self)
+        if isinstance(cause := self.channel.closed.result(), Refusal):
+            is_timeout = "timed out" in str(cause)
+            if is_timeout and (oldest := self._oldest_started()):
+                self.subscription.note_overdue(oldest.delivery)
+            why = "a job passed its ack timeout; set a longer ack-timeout" if is_timeout else cause
+            sentence = f"The broker closed the channel for {self.queue!r}: {why}"
+            action = "ack_timeout" if is_timeout else "channel_closed"
+            log(WARNING, action, sentence, binding=self.lane.binding.name, queue=self.queue)
+        if self.is_lost:
+            self.lane.withdraw(self)
+            self._unstarted = []
+        self.lane.wake_parked()
