@@ -1,0 +1,1 @@
+"""binder inside a FastAPI application, on the server's own event loop."""

@@ -1,0 +1,4 @@
+bindings:
+  greetings:
+    group: web
+    consumer: {concurrency: 8}

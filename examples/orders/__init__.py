@@ -1,0 +1,1 @@
+"""Several types on one queue, a flaky payment call, a transaction per message, and a container."""
