@@ -106,6 +106,8 @@ def _fitted(properties: Properties, original: Mapping[str, Any], record: dict[st
             return encoded
         if not record:
             properties.headers = {name: value for name, value in original.items() if not name.startswith("binder-")}
+            if len(properties.encode()) > limit:  # The original had no delivery mode, and no byte to spare for one.
+                properties.delivery_mode = None
             return properties.encode()
         name, value = record.popitem()
         if (name == names.EXCEPTION_STACKTRACE and (shorter := shorten(value, len(value.encode()) - excess))) or (
