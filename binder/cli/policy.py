@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from binder.cli import Exit
 from binder.cli.options import add_format
 from binder.cli.services import add_live_broker, add_services, is_live, services_from, snapshot
-from binder.errors import ConfigurationError, LoginRefusedError
+from binder.errors import ConfigurationError
 from binder.text import printable
 from binder.topology.policies import Prescription, parse_version, prescribe
 from binder.topology.system import System, systems
@@ -59,8 +59,6 @@ def _prescription(args: Namespace, system: System) -> Prescription:
         result.notes += [_DISPLACES] if result.policies else []
         return result
     live = snapshot(args, system)
-    if live.policies is None:
-        raise LoginRefusedError("the account may not list the policies to merge with: give it the policymaker tag")
     return prescribe(system, version or live.version, live.policies)
 
 

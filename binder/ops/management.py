@@ -44,7 +44,7 @@ class Management:
                 default_queue_type=self._default_queue_type(),
                 topology=self._topology(),
                 policies=self._policies("policies"),
-                operator_policies=self._policies("operator-policies") or (),
+                operator_policies=self._policies("operator-policies"),
             )
         except KeyError, TypeError, AttributeError:
             raise BrokerUnavailableError(f"{self} does not answer as RabbitMQ does; {_ADVICE}") from None
@@ -76,11 +76,8 @@ class Management:
             ),
         )
 
-    def _policies(self, kind: str) -> tuple[Policy, ...] | None:
-        try:
-            found = self._get(f"{kind}/{self._host}")
-        except LoginRefusedError:  # The login has worked already, so it lacks only the policymaker tag.
-            return None
+    def _policies(self, kind: str) -> tuple[Policy, ...]:
+        found = self._get(f"{kind}/{self._host}")
         return tuple(Policy(p["name"], p["pattern"], p["definition"], p["priority"], p["apply-to"]) for p in found)
 
     def _get(self, path: str) -> Any:

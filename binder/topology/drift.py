@@ -118,10 +118,6 @@ def _bindings(system: System, live: Snapshot, queues: Mapping[str, Queue]) -> It
 
 
 def _policies(system: System, live: Snapshot, queues: Mapping[str, Queue]) -> Iterator[Finding]:
-    if live.policies is None:
-        fix = "give the account the policymaker tag"
-        yield Finding("policies-unread", "policies", "the account may not list policies", fix)
-        return
     wanted = {policy.name: policy for policy in prescribe(system, live.version, live.policies).policies}
     for (use, exchange), *_ in system.exchanges.values():
         yield from _overrides(use, exchange, in_force(live.policies, exchange))

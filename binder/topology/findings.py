@@ -27,7 +27,6 @@ WARNINGS = {
     "stale-binding": "a binding on the broker that no service declares",
     "policy-override": "a policy changes what is configured",
     "policy-needed": "a setting that waits for a policy",
-    "policies-unread": "policies were not checked",
 }
 
 

@@ -152,7 +152,7 @@ class _Drawing:
         sink = self._exchange(exchange) if exchange else self._queue(use, str(key))
         ttl, limit = queue.arguments.get("x-message-ttl"), queue.arguments.get("x-delivery-limit")
         reasons = (
-            f"{limit + 1} crashes" if isinstance(limit, int) and limit > 0 else "",
+            f"crashes {limit + 1} times" if isinstance(limit, int) and limit > 0 else "",
             f"waits {ttl / 1000:g} s" if isinstance(ttl, int) else "",
             "overflows" if {"x-max-length", "x-max-length-bytes"} & queue.arguments.keys() else "",
         )

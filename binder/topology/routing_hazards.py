@@ -9,6 +9,7 @@ from binder.topology.sending import exchange_name
 from binder.topology.services import Use
 from binder.topology.system import System, sent_routes
 
+_MOST_LISTED = 8
 _OR_CODE = "or ignore this if the code passes its own routing key"
 
 
@@ -35,7 +36,7 @@ def _unreceived(system: System, exchange: str, use: Use) -> Iterator[Finding]:
         return
     keys = [key for _, key in sent_routes(use)]
     if keys and not any(system.reached(exchange, key) for key in keys):
-        bound = ", ".join(dict.fromkeys(f"'{bind.routing_key}'" for _, bind in binds))
+        bound = _listed(list(dict.fromkeys(f"'{bind.routing_key}'" for _, bind in binds)))
         message = (
             f"'{use.binding.name}' sends '{keys[0]}' to the {system.routing(exchange)} exchange '{exchange}', "
             f"whose queues are bound with {bound}"
@@ -50,10 +51,11 @@ def _unreceived(system: System, exchange: str, use: Use) -> Iterator[Finding]:
 def _unmatched_bindings(system: System, exchange: str, senders: Sequence[Use]) -> Iterator[Finding]:
     routes = [list(sent_routes(use)) for use in senders]
     keys = list(dict.fromkeys(key for each in routes for _, key in each))
+    matched = {(bind.queue, bind.routing_key) for key in keys for bind in system.matches(exchange, key)}
     # Where no key matches at all, the senders have been told.
-    are_all_known = bool(routes) and all(routes) and any(system.reached(exchange, key) for key in keys)
+    are_all_known = all(routes) and bool(matched)
     for use, bind in system.binds[exchange]:
-        if not _feeds_inbox(use, bind) or any(system.may_match(bind, key) for key in keys):
+        if not _feeds_inbox(use, bind) or (bind.queue, bind.routing_key) in matched:
             continue
         key, routing = bind.routing_key, system.routing(exchange)
         words = key.split(".")
@@ -64,7 +66,7 @@ def _unmatched_bindings(system: System, exchange: str, senders: Sequence[Use]) -
             problem = "but a wildcard must be a whole word between dots"
             fix = "correct consumer.binding-routing-key; a list of keys needs consumer.binding-routing-key-delimiter"
         elif are_all_known and not use.binding.consumer.partitioned:
-            problem = "which matches nothing that is sent: " + ", ".join(f"'{each}'" for each in keys[:5])
+            problem = "which matches nothing that is sent: " + _listed([f"'{each}'" for each in keys])
             fix = f"make producer.routing-key and consumer.binding-routing-key match, {_OR_CODE}"
         else:
             continue
@@ -98,10 +100,14 @@ def _partitions(system: System, exchange: str, senders: Sequence[Use]) -> Iterat
             places = place, readers[0].place("partitioned")
             fix = "make instance-count, or the instances' instance-index-list, cover exactly partition-count"
             if unread := set(range(count)) - read:
-                message = f"'{exchange}' has {count} partitions, and group '{group}' does not read {_listed(unread)}"
+                message = (
+                    f"'{exchange}' has {count} partitions, and group '{group}' does not read {_listed(sorted(unread))}"
+                )
                 yield Finding("missing-partition", exchange, message, fix, places)
             if idle := read - set(range(count)):
-                message = f"'{exchange}' has {count} partitions, so group '{group}' gets nothing on {_listed(idle)}"
+                message = (
+                    f"'{exchange}' has {count} partitions, so group '{group}' gets nothing on {_listed(sorted(idle))}"
+                )
                 yield Finding("missing-partition", exchange, message, fix, places)
 
 
@@ -118,6 +124,6 @@ def _read_partitions(use: Use) -> set[int]:
     return {*consumer.partitions, *replicas}
 
 
-def _listed(partitions: set[int]) -> str:
-    first = sorted(partitions)[:8]
-    return ", ".join(map(str, first)) + (f" and {len(partitions) - len(first)} more" if len(partitions) > 8 else "")
+def _listed(items: Sequence[object]) -> str:
+    more = len(items) - _MOST_LISTED
+    return ", ".join(map(str, items[:_MOST_LISTED])) + (f" and {more} more" if more > 0 else "")

@@ -11,6 +11,5 @@ class Snapshot:
     version: Version
     topology: Topology
     default_queue_type: str = "classic"
-    policies: tuple[Policy, ...] | None = ()
-    """None if the account may not read them."""
+    policies: tuple[Policy, ...] = ()
     operator_policies: tuple[Policy, ...] = ()

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import takewhile
 from typing import NamedTuple
 
 from binder.config import BindingSettings, Settings
@@ -22,6 +23,8 @@ class System:
         self.queues: dict[str, list[Claim[Queue]]] = {}
         self.binds: dict[str, list[Claim[Bind]]] = {}
         """By exchange."""
+        # By the words before a key's first wildcard, since every queue may be bound to one exchange, such as DLX.
+        self._by_start: dict[tuple[str, tuple[str, ...]], list[Bind]] = {}
         self._assumed_types: dict[str, str] = {}
         for use in self.uses:
             for declaration in use.declarations:
@@ -30,12 +33,8 @@ class System:
                         self.exchanges.setdefault(name, []).append(Claim(use, declaration))
                     case Queue(name):
                         self.queues.setdefault(name, []).append(Claim(use, declaration))
-                    case Bind(exchange):
-                        self.binds.setdefault(exchange, []).append(Claim(use, declaration))
-                        keys = use.keys
-                        is_dlx = exchange != keys.prefix + use.binding.destination and keys.auto_bind_dlq
-                        kind = keys.dead_letter_exchange_type if is_dlx else keys.exchange_type
-                        self._assumed_types.setdefault(exchange, kind)
+                    case Bind():
+                        self._add_bind(use, declaration)
 
     @property
     def senders(self) -> list[Use]:
@@ -47,17 +46,28 @@ class System:
             return routing_type(claims[0].declaration)
         return self._assumed_types.get(exchange, "topic")
 
-    def may_match(self, bind: Bind, key: str | None) -> bool:
-        """A key of None is one that only the running code knows. So are headers."""
-        routing = self.routing(bind.exchange)
-        return key is None or routing not in ("topic", "direct") or key_matches(routing, bind.routing_key, key)
+    def matches(self, exchange: str, key: str | None) -> list[Bind]:
+        """The bindings that may take a message. A key of None is one that only the running code knows, like headers."""
+        routing = self.routing(exchange)
+        if key is None or routing not in ("topic", "direct"):
+            return [bind for _, bind in self.binds.get(exchange, ())]
+        words = tuple(key.split("."))
+        near = (bind for size in range(len(words) + 1) for bind in self._by_start.get((exchange, words[:size]), ()))
+        return [bind for bind in near if key_matches(routing, bind.routing_key, key)]
 
     def reached(self, exchange: str, key: str | None) -> list[str]:
         """The queues that a message may reach, alternate exchanges aside."""
         if not exchange:
             return [] if key is None else [key]
-        binds = self.binds.get(exchange, ())
-        return list(dict.fromkeys(bind.queue for _, bind in binds if self.may_match(bind, key)))
+        return list(dict.fromkeys(bind.queue for bind in self.matches(exchange, key)))
+
+    def _add_bind(self, use: Use, bind: Bind) -> None:
+        self.binds.setdefault(bind.exchange, []).append(Claim(use, bind))
+        start = tuple(takewhile(lambda word: word not in ("*", "#"), bind.routing_key.split(".")))
+        self._by_start.setdefault((bind.exchange, start), []).append(bind)
+        keys = use.keys
+        is_dlx = keys.auto_bind_dlq and bind.exchange.removeprefix(keys.prefix) not in use.binding.destinations
+        self._assumed_types.setdefault(bind.exchange, keys.dead_letter_exchange_type if is_dlx else keys.exchange_type)
 
 
 def systems(services: Mapping[str, Settings]) -> dict[str, System]:
