@@ -5,11 +5,12 @@ import uuid
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 from binder.broker import Channel, Confirm, Connection, Refusal, connect
 from binder.config import ConnectionSettings
 from binder.errors import SendRefusedError, SendTimeoutError
-from binder.wire.envelope import Publication
+from binder.wire.envelope import Delivery, Publication
 from binder.wire.properties import Properties
 
 _CONFIRM_SECONDS = 60
@@ -44,6 +45,11 @@ class Courier:
         probe = Publication("", f"binder.nowhere.{uuid.uuid4().hex}", Properties().encode(), b"", mandatory=False)
         if problem := (await self.send([probe]))[0]:
             raise SendRefusedError(f"this needs permission to write to the default exchange: {problem}")
+
+    def fitted(self, copy: Publication, original: Delivery) -> Publication:
+        """Where the headers that a copy adds would overflow the frame, it goes without them."""
+        fits = len(copy.properties) <= self._connection.max_properties
+        return copy if fits else replace(copy, properties=original.properties)
 
     async def send(self, publications: Sequence[Publication]) -> list[str | None]:
         """For each publication, None if a queue has it, or else what went wrong."""

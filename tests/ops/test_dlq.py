@@ -4,12 +4,16 @@ import io
 import json
 import stat
 import time
+from collections import Counter
 from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
 
+from binder import Binder, binding
+from binder.config import load
 from binder.ops.dead_letters import sweep
+from binder.topology import plan
 from binder.topology.model import Bind, Exchange, Queue
 from binder.wire.failure import Reason
 from binder.wire.fields import Byte, Float, Long, RawString, Timestamp
@@ -341,3 +345,37 @@ def test_mistakes_exit_2(embedded, dlq, arguments, told):
 def test_a_stream_is_refused(rabbit, dlq):
     arrange(rabbit, [queue("dlq", "stream")])
     assert "is a stream" in dlq(rabbit, "purge", "dlq", "--yes").err
+
+
+def test_an_entry_whose_headers_nearly_fill_a_frame_survives_a_look(broker, dlq):
+    arrange(broker, [queue("dlq", "quorum", delivery_limit=0)], [plain("a", headers={"big": "x" * 131_000})])
+    assert len(dlq(broker, "list", "dlq", *JSON).json) == 1
+    assert texts(broker, "dlq") == ["a"]
+
+
+def test_replayed_entries_get_a_full_allowance_from_a_handler_that_still_fails(broker, dlq, tmp_path):
+    config = tmp_path / "service.yaml"
+    consumer = "{max-retries: 3, retry-delay: 10, auto-bind-dlq: true, quorum: {enabled: true, delivery-limit: 2}}"
+    config.write_text(f"bindings:\n  jobs:\n    group: workers\n    consumer: {consumer}\n")
+    calls = Counter()
+
+    @binding("jobs")
+    def fail(text: str) -> None:
+        calls[text] += 1
+        raise ValueError("still broken")
+
+    async def crash_three_times(client):
+        await client.publish("jobs", "run", "crashed")
+        for _ in range(3):
+            client.channel.reject((await client.next("jobs.workers")).tag, requeue=True)
+        await client.holds("jobs.workers.dlq", 1)
+
+    arrange(broker, plan(load(config)))
+    on(broker, crash_three_times)
+    with Binder.from_file(config, handlers=[fail], broker=broker.url) as app:
+        app.send("jobs", "raised")
+        until(lambda: broker.depth("jobs.workers.dlq") == 2)
+        replayed = dlq(broker, "replay", "jobs.workers.dlq", "--yes", *JSON).json
+        until(lambda: broker.depth("jobs.workers.dlq") == 2)
+    assert [entry["reason"] for entry in replayed] == ["delivery_limit", "exception"]
+    assert calls == {"crashed": 3, "raised": 6}

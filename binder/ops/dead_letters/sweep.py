@@ -8,7 +8,6 @@ replay or purge turns a classic queue too.
 
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import replace
 
 from binder.broker import Connection
 from binder.errors import SendRefusedError
@@ -67,16 +66,9 @@ class Sweep:
 
     async def _settle(self, pager: Pager, page: list[Delivery], leaving: set[int], *, rotating: bool) -> None:
         staying = [delivery for delivery in page if delivery.tag not in leaving] if rotating else []
-        problems = await self._put_back(staying)
+        copies = [self._courier.fitted(for_rotation(each, self._queue, self._id), each) for each in staying]
+        problems = await self._courier.send(copies)
         done = leaving.union(delivery.tag for delivery, problem in zip(staying, problems, strict=True) if not problem)
         await pager.remove([delivery for delivery in page if delivery.tag in done])
         if problem := next(filter(None, problems), None):
             raise SendRefusedError(f"stopped, as an entry cannot be moved to the back of {self._queue!r}: {problem}")
-
-    async def _put_back(self, deliveries: list[Delivery]) -> list[str | None]:
-        copies = []
-        for delivery in deliveries:
-            copy = for_rotation(delivery, self._queue, self._id)
-            fits = len(copy.properties) <= self._connection.max_properties
-            copies.append(copy if fits else replace(copy, properties=delivery.properties))
-        return await self._courier.send(copies)

@@ -92,7 +92,7 @@ class Mover:
             raise problem
 
     async def _copy(self, page: Sequence[Delivery], queue: str) -> tuple[list[Delivery], SendRefusedError | None]:
-        problems = await self._courier.send([for_transfer(delivery, queue) for delivery in page])
+        problems = await self._courier.send([self._courier.fitted(for_transfer(each, queue), each) for each in page])
         copied = [delivery for delivery, problem in zip(page, problems, strict=True) if not problem]
         problem = next(filter(None, problems), None)
         return copied, SendRefusedError(f"a message cannot be moved to {queue!r}: {problem}") if problem else None
