@@ -24,6 +24,7 @@ from binder.wire.failure import Failure, Reason
 from binder.wire.properties import Properties
 
 CAUSES = ["TimeoutError", "ValueError", "KeyError"]
+BATCH_BYTES = 2**21  # Small, as Linux starts a child's peak memory at its parent's.
 STACKTRACE = '  File "worker.py", line 10, in run\n    solve(network)\n' * 10
 
 
@@ -39,7 +40,7 @@ async def fill(settings: ConnectionSettings, origin: Queue, queue: Queue, count:
         channel, courier = await connection.channel(), Courier(connection)
         await channel.declare(origin)
         await channel.declare(queue)
-        for numbers in batched(range(count), 1000, strict=False):
+        for numbers in batched(range(count), max(1, BATCH_BYTES // (len(body) + 2000)), strict=False):
             assert not any(await courier.send([entry(number, origin.name, queue.name, body) for number in numbers]))
 
 
