@@ -1,0 +1,41 @@
+"""The figures of a run: their medians, their ratios, and whether they meet the targets."""
+
+import statistics
+from dataclasses import dataclass, field
+
+from benchmarks.cases import Case, Target
+from benchmarks.measures import Figures
+
+HIGHER_IS_BETTER = {"rate", "ideal"}
+
+
+@dataclass
+class Result:
+    case: Case
+    rounds: dict[str, list[Figures]] = field(default_factory=dict)
+    """By contestant."""
+    errors: list[str] = field(default_factory=list)
+
+    @property
+    def headline(self) -> str:
+        """The name of the first figure."""
+        return next(iter(next(iter(self.rounds.values()))[0]))
+
+    def values(self, contestant: str, figure: str) -> list[float]:
+        return [figures[figure] for figures in self.rounds.get(contestant, [])]
+
+    def median(self, contestant: str, figure: str) -> float | None:
+        values = self.values(contestant, figure)
+        return statistics.median(values) if values else None
+
+    def ratio(self, peer: str, figure: str) -> float | None:
+        """binder's median over the peer's."""
+        ours, theirs = self.median("binder", figure), self.median(peer, figure)
+        return ours / theirs if ours is not None and theirs else None
+
+    def reached(self, target: Target) -> float | None:
+        return self.ratio(target.peer, target.figure) if target.peer else self.median("binder", target.figure)
+
+
+def meets(target: Target, reached: float) -> bool:
+    return reached >= target.bound if target.figure in HIGHER_IS_BETTER else reached <= target.bound
