@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.arena import Server
 from benchmarks.cases import CASES, GROUPS, LIBRARIES, Case
+from benchmarks.process import use_bytecode
 from benchmarks.runner import Runner
 from benchmarks.tls import private_node
 
@@ -58,6 +59,7 @@ def tls_server(args: Namespace, server: Server, cases: list[Case]) -> AbstractCo
 
 def main() -> int:
     args = arguments()
+    use_bytecode()
     server = Server.at(args.broker, args.management)
     try:
         broker_version = server.api("GET", "overview")["rabbitmq_version"]

@@ -21,6 +21,12 @@ ROOT = Path(__file__).parent.parent
 PATIENCE_SECONDS = 90
 
 
+def use_bytecode() -> None:
+    """Where Python is told not to keep bytecode, start-up and peak memory would be mostly the compiler's."""
+    if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+        os.environ.setdefault("PYTHONPYCACHEPREFIX", str(ROOT / ".benchmarks_cache"))
+
+
 class TrialError(Exception):
     """The contestant did not do the work, so there is no figure."""
 

@@ -17,8 +17,8 @@ from benchmarks.report import amount
 from benchmarks.results import Result
 from benchmarks.trial import Trial
 
-SECONDS = 1.6
-MOST_BYTES = 400_000_000
+SECONDS = 1.5
+MOST_BYTES = 1_000_000_000
 
 
 @dataclass

@@ -5,6 +5,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import uvloop
 from anyio import to_thread
+from faststream import AckPolicy
 from faststream.rabbit import Channel, RabbitBroker, RabbitExchange, RabbitMessage, RabbitQueue, TestRabbitBroker
 from faststream.security import BaseSecurity
 
@@ -134,7 +135,7 @@ def idle():
 
 def connected(drive, step):
     async def main():
-        await broker.connect()
+        await broker.start()
         await drive(step)
         await broker.stop()
 
@@ -167,7 +168,19 @@ def request():
         reply = await broker.request(work.order(number), exchange=inbound, routing_key=IN, persist=True)
         work.check_reply(number, Receipt.model_validate_json(reply.body))
 
-    connected(work.send_from_tasks, ask)
+    async def ask_among_others(number):
+        """`broker.request` holds a lock until its reply comes, so concurrent callers need a reply queue."""
+        reply = waiting[number] = asyncio.Future()
+        await broker.publish(work.order(number), exchange=inbound, routing_key=IN, persist=True, reply_to=replies.name)
+        work.check_reply(number, await reply)
+
+    async def on_reply(receipt: Receipt):
+        waiting.pop(receipt.number).set_result(receipt)
+
+    waiting, replies = {}, RabbitQueue("replies", exclusive=True, durable=False)
+    if trial.window > 1:
+        broker.subscriber(replies, ack_policy=AckPolicy.ACK_FIRST)(on_reply)
+    connected(work.send_from_tasks, ask_among_others if trial.window > 1 else ask)
 
 
 def embedded():
