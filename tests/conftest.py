@@ -12,6 +12,7 @@ from tests.support.hosts import RabbitHost
 from tests.support.nodes import node_kind
 from tests.support.relay import Relay
 from tests.support.servers import find_server
+from tests.support.services import Applications, Services
 
 NO_BROKER = "they need RabbitMQ: set BINDER_TEST_BROKER, start Docker or install rabbitmq-server"
 NO_NODE = "they need a RabbitMQ node of their own to kill or configure: install rabbitmq-server"
@@ -58,6 +59,20 @@ def node():
     kind = node_kind() or unavailable(NO_NODE)
     with ExitStack() as nodes:
         yield lambda conf="", files=None: nodes.enter_context(kind.running(conf, files))
+
+
+@pytest.fixture
+def start():
+    """`start(url, config, *handlers)` runs an application in this process."""
+    with Applications() as applications:
+        yield applications
+
+
+@pytest.fixture
+def service(tmp_path):
+    """`service(url, config, *arguments)` runs `binder run` on the handlers of tests/support/scripted.py."""
+    with Services(tmp_path) as services:
+        yield services
 
 
 def unavailable(reason):

@@ -88,12 +88,13 @@ class Supervisor:
                         self._gather(with_depths=False, patience=0)
                         report_at = time.monotonic() + _REPORT_SECONDS
         finally:
-            for worker in self._workers.values():
-                worker.process.terminate()
-            for worker in self._workers.values():
-                worker.process.join()
+            living = [worker.process for worker in self._workers.values() if worker.process.is_alive()]
+            for process in living:
+                process.terminate()
+            for process in living:
+                process.join()
         # One that was still importing had no signal handler yet, and had taken no message either.
-        codes = {worker.process.exitcode for worker in self._workers.values()}
+        codes = {process.exitcode for process in living}
         return Exit.OK if codes <= {0, -signal.SIGTERM} else Exit.FAILED
 
     def _tend(self, place: int) -> None:

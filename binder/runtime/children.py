@@ -11,6 +11,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from logging import ERROR
 from multiprocessing.connection import wait
 from typing import TYPE_CHECKING, Self
@@ -20,10 +21,11 @@ from binder.runtime import logs, tracing
 from binder.runtime.child import Blueprint, Call, Order, serve
 from binder.runtime.dispatcher import Program
 from binder.runtime.job import Job
+from binder.runtime.lane import Slot
 from binder.runtime.log import log
 from binder.runtime.loops import pauses
 from binder.runtime.outcomes import End, Outcome
-from binder.runtime.runners import ThreadRunner, Threads
+from binder.runtime.runners import Threads
 from binder.wire.failure import Failure, Reason
 
 if TYPE_CHECKING:
@@ -46,6 +48,7 @@ class Child:
             self._process.start()
         self.job: Job | None = None
         self.is_doomed = False
+        self._has_worked = False
         self._lock = threading.Lock()
 
     @property
@@ -71,9 +74,12 @@ class Child:
                     raise EOFError
                 self._answer_call(job, application)
             outcome: Outcome = self._orders.recv()
-        except EOFError, OSError:
+        except (EOFError, OSError) as error:
             outcome = Failure(Reason.CRASH, f"the handler's process {self._death()}")
+            if self._has_worked and isinstance(error, ConnectionError):  # It died with the order still unread.
+                outcome = End.NOT_STARTED
         finally:
+            self._has_worked = True
             with self._lock:
                 self.job = None
         return outcome
@@ -119,9 +125,9 @@ class Child:
         return f"was killed by {signal.Signals(-code).name if -code in signal.Signals else f'signal {-code}'}{hint}"
 
 
-class ChildRunner(ThreadRunner):
+class ChildRunner:
     def __init__(self, threads: Threads, blueprint: bytes, application: Binder) -> None:
-        super().__init__(threads, tracing.around(self._run_in_child))
+        self._threads = threads
         self._blueprint = blueprint
         self._application = application
         self._children: set[Child] = set()
@@ -140,6 +146,9 @@ class ChildRunner(ThreadRunner):
             raise
         return runner
 
+    def start(self, slot: Slot) -> None:
+        self._threads.submit(partial(self._serve, slot), slot.finish)
+
     def interrupt(self, job: Job) -> None:
         for child in list(self._children):
             child.interrupt(job)
@@ -152,25 +161,27 @@ class ChildRunner(ThreadRunner):
         while self._idle:
             self._discard(self._idle.pop())
 
-    def _run_in_child(self, job: Job) -> Outcome:
-        if not (child := self._free_child(job)):
-            return End.HANDED_BACK
-        outcome = child.run(job, self._application)
+    def _serve(self, slot: Slot) -> None:
+        """The child comes first, so that starting one takes none of a job's `handler-timeout`."""
+        if not (child := self._free_child(slot)):
+            return
+        run = tracing.around(partial(child.run, application=self._application))
+        for job in slot.jobs():
+            job.outcome = run(job)
+            slot.takes_more &= not child.is_doomed
         if child.is_doomed:
             self._discard(child)
         else:
             self._idle.append(child)
-        return outcome
 
-    def _free_child(self, job: Job) -> Child | None:
-        """Neither a child that died while idle nor one that cannot start is this message's fault."""
+    def _free_child(self, slot: Slot) -> Child | None:
         with suppress(IndexError):
             while not (child := self._idle.pop()).is_usable:
                 self._discard(child)
             return child
         for pause in pauses():
             time.sleep(pause)
-            if self._is_closed or (pause and (job.stopping or job.lost or job.cancelled)):
+            if self._is_closed or (pause and slot.lane.is_stopping):
                 break
             try:
                 return self._new_child()

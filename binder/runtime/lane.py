@@ -71,12 +71,15 @@ class Slot:
     began = 0.0
     pause: float | None = None
     """Seconds until `job` runs again."""
+    takes_more = True
+    """A runner clears this to end `jobs` with the current one."""
 
     def __init__(self, lane: Lane) -> None:
         self.lane = lane
 
     def jobs(self) -> Iterator[Job]:
         current_slot.set(self)
+        self.takes_more = not self.lane.capacity  # Under a cap, lanes take turns.
         consumer, jobs = self.lane.consumer, self._taken()
         if consumer.acknowledge_mode == "none":
             jobs = self._acked_first(jobs)
@@ -101,11 +104,14 @@ class Slot:
             self.job = None
             post(job)
             job = None
-            if lane.capacity:
+            if not self.takes_more:
                 return
 
     def _runs_again(self, job: Job) -> bool:
         outcome = job.outcome
+        if outcome is End.NOT_STARTED:
+            self.pause = 0
+            return True
         if not isinstance(outcome, (Failure, Sifted)) or job.is_settled_by_hand:
             return False
         if isinstance(outcome, Sifted) or (len(job.members) > 1 and outcome.reason is not Reason.OUTPUT):
@@ -212,8 +218,10 @@ class Lane:
                 else:
                     self._rested.remove(slot)
                 self._free(slot)
-                job.outcome = End.HANDED_BACK
-                job.session.settle([job])
+                if job.cancelled or job.lost:
+                    job.session.settle([job])
+                else:
+                    job.session.offer([job], first=True)
         self.feed()
         self.changed.notify()
 
@@ -263,13 +271,12 @@ class Lane:
         return batch.session.offer([Job.of_members(group) for group in groups], first=True)
 
     def _park(self, slot: Slot, job: Job, pause: float) -> None:
-        assert isinstance(job.outcome, Failure)
-        self.stats.observe([job.seconds])
-        if not (job.cancelled or job.lost or self.is_stopping):
+        if isinstance(job.outcome, Failure) and not (job.cancelled or job.lost or self.is_stopping):
+            self.stats.observe([job.seconds])
             self.stats.retries["in_process"] += 1
             job.session.report(WARNING, "retry", job, f"failed on attempt {job.attempt}, and runs again in {pause:g} s")
-        for each in (job, *job.members):
-            each.attempt += 1
+            for each in (job, *job.members):
+                each.attempt += 1
         if pause:
             self._parked[slot] = self.io.call_later(pause, partial(self._on_rested, slot, job))
         else:

@@ -18,6 +18,7 @@ class End(StrEnum):
     CANCELLED = auto()
     HANDED_BACK = auto()
     SUSPECTED = auto()
+    NOT_STARTED = auto()
 
 
 @dataclass(frozen=True)

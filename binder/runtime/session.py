@@ -1,6 +1,8 @@
 """One consumer on one channel. A delivery tag means something only here, so jobs answer through their own session."""
 
+import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from logging import WARNING
 from typing import TYPE_CHECKING
 
@@ -22,10 +24,13 @@ if TYPE_CHECKING:
     from binder.runtime.subscription import Subscription
 
 FREE_RETURNS_FROM = (4, 3)
+_LOOKS_FOR_A_FULL_WINDOW = 100
 
 
 class Session:
-    def __init__(self, subscription: Subscription, channel: Channel, queue: str, version: tuple[int, int]) -> None:
+    def __init__(
+        self, subscription: Subscription, channel: Channel, queue: str, prefetch: int, version: tuple[int, int]
+    ) -> None:
         self.subscription = subscription
         self.channel = channel
         self.queue = queue
@@ -35,7 +40,7 @@ class Session:
         self.returns_are_free = version >= FREE_RETURNS_FROM or not self.inbox.is_quorum
         self.unsettled = 0
         """Messages that are waiting, running, or on their way to an answer."""
-        self.is_retired = False
+        self.prefetch = prefetch
         self.was_cancelled = False
         self._io = self.lane.io
         self._acks: list[int] = []
@@ -49,6 +54,10 @@ class Session:
     def is_lost(self) -> bool:
         """An anonymous queue goes with its connection, so what it delivered will not come again and is still ours."""
         return self.channel.closed.done() and not self.inbox.is_anonymous
+
+    @property
+    def is_retired(self) -> bool:
+        return self._unstarted is not None
 
     @property
     def is_consuming(self) -> bool:
@@ -67,7 +76,7 @@ class Session:
 
     def offer(self, jobs: Sequence[Job], *, first: bool = False) -> None:
         if self._unstarted is not None:
-            self._unstarted += jobs
+            self._unstarted = [*jobs, *self._unstarted] if first else [*self._unstarted, *jobs]
             self._hand_back()
         elif first:
             self.lane.waiting.extendleft(reversed(jobs))
@@ -192,27 +201,39 @@ class Session:
         else:
             log(level, action, sentence, "", **fields)
 
-    def retire(self, *, hand_back: bool = True) -> None:
-        """Stop consuming. The channel stays open until every running job has its answer."""
-        if hand_back and self._unstarted is None:
+    def retire(self) -> None:
+        """Start no more jobs, and give the unstarted ones back. The channel stays open for those that are running."""
+        if self._unstarted is None:
             self._unstarted = self.lane.withdraw(self)
-        self._offer_gathered()
-        self._hand_back()
-        if not self.is_retired:
-            self.is_retired = True
+            self._offer_gathered()
             self._io.spawn(self._wind_down())
             self.lane.changed.notify()
 
     async def _wind_down(self) -> None:
-        try:
-            await self.channel.cancel()
-            await self.channel.sync()
-        except BinderError:
-            return
-        self._is_silent = True
-        self._hand_back()
-        await self.lane.changed.until(lambda: not self.unsettled or self.channel.closed.done())
+        with suppress(BinderError):
+            if not self.inbox.is_ordered or self.was_cancelled or await self._can_return_in_order():
+                await self.channel.cancel()
+                await self.channel.sync()
+                self._is_silent = True
+                self._hand_back()
+                await self.lane.changed.until(lambda: not self.unsettled or self.channel.closed.done())
         await self.channel.close()
+
+    async def _can_return_in_order(self) -> bool:
+        """Closing the channel keeps the order, and costs each message a delivery. Nacks are free, but a cancel lets
+        a waiting consumer overtake them, as would a delivery that is still on its way here."""
+
+        def unstarted() -> list[Job]:
+            return [message for job in self._unstarted or () for message in job.messages]
+
+        await self.lane.changed.until(lambda: self.unsettled == len(unstarted()) or self.channel.closed.done())
+        is_worth_it = self.inbox.is_quorum and self.returns_are_free and not self.lane.consumer.single_active_consumer
+        for _ in range(_LOOKS_FOR_A_FULL_WINDOW if is_worth_it else 0):
+            ready = (await self.channel.depth(self.queue)).messages
+            if len({message.delivery.tag for message in unstarted()}) >= self.prefetch or not ready:
+                return True
+            await asyncio.sleep(0.01)
+        return False
 
     def _hand_back(self) -> None:
         """Not before the consumer is gone, or the broker would send the same messages straight back."""

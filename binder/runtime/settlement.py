@@ -6,7 +6,9 @@ that start together advance together, so a hundred jobs cost one write, one conf
 
 from collections.abc import Callable, Generator, Iterable, Mapping
 from functools import partial
+from itertools import groupby
 from logging import ERROR, INFO, WARNING
+from operator import attrgetter
 
 from binder.errors import BinderError
 from binder.failure.policy import Drop, Reject, RetryLater, SendToDeadLetters, decide
@@ -76,7 +78,8 @@ class Settlement:
         session.flush()
         if parcels:
             Receipt(parcels, partial(self._advance, session, waiting))
-            self._routes.publisher.send(parcels)
+            for publisher, own in groupby(parcels, attrgetter("target.publisher")):
+                publisher.send(own)
         self._lane.changed.notify()
 
     async def _advance_after(self, seconds: float, session: Session, script: Script[None]) -> None:

@@ -98,8 +98,7 @@ class Subscription:
             self.lane.holds.add(reason)
         for session in [each for each in self.sessions if not self.is_wanted]:
             if session is self._session or reason == STOPPING:
-                # Before 4.3 a return would cost an ordered queue's messages a delivery, so they are finished instead.
-                session.retire(hand_back=reason == STOPPING or session.returns_are_free or not self.inbox.is_ordered)
+                session.retire()
         self.lane.changed.notify()
 
     def release(self, reason: str) -> None:
@@ -194,7 +193,7 @@ class Subscription:
             arguments["x-consumer-timeout"] = consumer.ack_timeout
         self._is_opening = True
         try:
-            session = Session(self, await connection.channel(), queue, connection.version)
+            session = Session(self, await connection.channel(), queue, prefetch, connection.version)
             self.sessions.add(session)
             await session.channel.consume(
                 queue,

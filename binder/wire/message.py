@@ -187,7 +187,7 @@ def _decode_json(delivery: Delivery) -> Any:
 
 
 def first_route(exchange: str, routing_key: str, headers: Mapping[str, Any]) -> tuple[str, str]:
-    """The exchange and key that the sender used, even after binder has passed the message through the default exchange."""
+    """The exchange and key that the sender used, even after a pass through the default exchange."""
     if not exchange and (first := names.text_in(headers, names.EXCHANGE)) is not None:
         return first, names.text_in(headers, names.ROUTING_KEY) or ""
     return exchange, routing_key

@@ -1,0 +1,133 @@
+"""Timeouts, cancels, pauses and stops, for handlers on threads and on the event loop."""
+
+import asyncio
+import threading
+import time
+
+import pytest
+
+from binder import Binder, Message, StateError, binding
+from tests.support.services import QUORUM, jobs_config
+from tests.support.waiting import until
+
+
+def patient(events, is_async):
+    """A handler that, for a payload above 0, works until it is told to stop."""
+
+    def work(message: Message[int]):
+        events.append(("start", message.payload))
+        while message.payload > 0 and not (message.cancelled or message.stopping):
+            time.sleep(0.005)
+        return message.payload
+
+    async def awork(message: Message[int]):
+        events.append(("start", message.payload))
+        await asyncio.sleep(60 * message.payload)
+        return message.payload
+
+    return binding("jobs", output="results")(awork if is_async else work)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_timeout_is_a_failure_like_any_other(broker, start, is_async):
+    events = []
+    config = jobs_config("handler-timeout: 100, max-attempts: 2, back-off-initial-interval: 1")
+    start(broker.url, config, patient(events, is_async)).send_many("jobs", [1, 0])
+    [letter] = broker.take("errors", 1)
+    assert (letter.headers["binder-reason"], letter.body) == ("timeout", b"1")
+    assert [result.body for result in broker.take("results.g", 1)] == [b"0"]
+    assert events == [("start", 1), ("start", 1), ("start", 0)]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_cancel_stops_the_matching_job_and_acks_it_with_no_output(broker, start, is_async):
+    events = []
+    app = start(broker.url, jobs_config("concurrency: 2"), patient(events, is_async))
+    app.send_many("jobs", [1, 2])
+    until(lambda: len(events) == 2)
+    assert not app.cancel(lambda job: job.payload == 3)
+    assert not app.cancel(lambda job: job.headers["absent"])
+    assert app.cancel(lambda job: job.payload == 2)
+    until(lambda: app.snapshot().in_flight == {"jobs": 1})
+    assert app.cancel(lambda job: True)
+    app.stop()
+    assert [broker.depth(queue) for queue in ("jobs.g", "results.g", "errors")] == [0, 0, 0]
+
+
+def test_a_job_in_back_off_can_be_cancelled(broker, start):
+    app = start(broker.url, jobs_config("back-off-initial-interval: 60000"), binding("jobs")(lambda n: 1 / n))
+    app.send("jobs", 0)
+    until(lambda: app.snapshot().stats["jobs"].retries)
+    assert app.cancel(lambda job: True)
+    until(lambda: app.snapshot().stats["jobs"].outcomes["cancelled"])
+    app.stop()
+    assert (broker.depth("jobs.g"), broker.depth("errors")) == (0, 0)
+
+
+def test_a_handler_neither_cancels_itself_nor_stops_its_application(embedded, start):
+    @binding("jobs", output="results")
+    def work(number: int, app: Binder):
+        with pytest.raises(StateError):
+            app.stop()
+        return app.cancel(lambda job: True)
+
+    start(embedded.url, jobs_config(), work).send("jobs", 1)
+    assert embedded.take("results.g", 1)[0].body == b"false"
+
+
+def test_a_pause_hands_back_what_is_prefetched_and_lets_the_running_job_end(broker, start):
+    seen, release = [], threading.Event()
+    app = start(
+        broker.url, jobs_config(f"prefetch: 5, {QUORUM}"), binding("jobs")(lambda n: seen.append(n) or release.wait(10))
+    )
+    app.send_many("jobs", range(5))
+    until(lambda: seen)
+    app.pause("jobs")
+    until(lambda: broker.depth("jobs.g") == 4)
+    assert app.health().problems == ("jobs is paused",)
+    release.set()
+    time.sleep(0.1)
+    assert seen == [0]
+    app.resume("jobs")
+    until(lambda: sorted(seen) == list(range(5)))
+    assert app.health().is_ready
+
+
+def test_a_paused_anonymous_binding_keeps_its_queue(broker, start):
+    seen = []
+    app = start(broker.url, "bindings: {news: {consumer: {prefetch: 1}}}", binding("news")(lambda n: seen.append(n)))
+    app.pause("news")
+    app.send_many("news", [1, 2])
+    time.sleep(0.1)
+    assert seen == []
+    app.resume("news")
+    until(lambda: seen == [1, 2])
+
+
+def test_a_handler_sees_the_stop_and_its_result_still_goes_out(broker, start):
+    events = []
+    app = start(broker.url, jobs_config("prefetch: 3"), patient(events, is_async=False))
+    app.send_many("jobs", [1, 2, 3])
+    until(lambda: events)
+    assert app.stop()
+    assert (events, broker.depth("results.g")) == ([("start", 1)], 1)
+    assert [message.body for message in broker.take("jobs.g", 2)] == [b"2", b"3"]
+
+
+def test_a_stop_cuts_back_off_short_and_charges_nothing(broker, start):
+    config = jobs_config(f"back-off-initial-interval: 60000, {QUORUM}")
+    app = start(broker.url, config, binding("jobs")(lambda n: 1 / n))
+    app.send("jobs", 0)
+    until(lambda: app.snapshot().stats["jobs"].retries)
+    assert app.stop()
+    assert not broker.take("jobs.g", 1)[0].headers.get("x-delivery-count")
+
+
+def test_a_handler_that_outlasts_the_shutdown_timeout_counts_as_a_crash(broker, start):
+    events = []
+    app = start(broker.url, jobs_config(f"shutdown-timeout: 100, {QUORUM}"), patient(events, is_async=True))
+    app.send("jobs", 1)
+    until(lambda: events)
+    assert not app.stop()
+    assert broker.take("jobs.g", 1)[0].headers["x-delivery-count"] == 1
+    assert broker.depth("jobs.g.dlq") == 0

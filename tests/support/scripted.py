@@ -1,0 +1,64 @@
+"""Handlers for real processes. Each message says what to do, and each run is noted in the file that `RUNS` names."""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import time
+
+from pydantic import BaseModel
+
+from binder import Binder, DeadLetter, Message, binding
+
+
+class Job(BaseModel):
+    id: int
+    do: str = "succeed"
+    seconds: float = 0
+
+
+def note(event, **fields):
+    line = json.dumps({"event": event, "pid": os.getpid(), "time": time.time(), **fields}) + "\n"
+    with open(os.environ["RUNS"], "a") as runs:  # noqa: PTH123
+        runs.write(line)
+
+
+@binding(os.environ.get("INPUT", "jobs"), output=os.environ.get("OUTPUT") or None)
+def work(message: Message[Job], app: Binder):
+    job = message.payload
+    note("start", id=job.id, attempt=message.attempt, retry_count=message.retry_count)
+    if job.do == "hold_gil":
+        ctypes.PyDLL(None).sleep(int(job.seconds))
+    elif job.do == "solver":
+        with subprocess.Popen(["sleep", "600"]) as solver:
+            note("solver", id=job.id, solver=solver.pid)
+            ctypes.PyDLL(None).sleep(600)
+    elif job.do == "until_stopping":
+        while not message.stopping:
+            time.sleep(0.01)
+    elif job.do == "send":
+        app.send("results", {"id": -job.id})
+    else:
+        time.sleep(job.seconds)
+    if job.do == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if job.do == "exit":
+        os._exit(7)
+    if job.do == "raise":
+        raise ValueError(f"job {job.id} diverged")
+    note("end", id=job.id)
+    return {"id": job.id}
+
+
+if os.environ.get("STUDY"):
+    del work
+
+    @binding("loadflow.result")
+    def result(message: Message):
+        note("result", id=message.payload["id"], user=message.headers["userId"])
+
+    @binding("loadflow.run.dlx")
+    async def failed(letter: DeadLetter[Job]):
+        text = letter.headers.get("x-exception-message")
+        note("failed", id=letter.payload.id, text=text, reason=letter.reason, queue=letter.queue)
