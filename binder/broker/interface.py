@@ -70,10 +70,10 @@ class Channel(Protocol):
         exclusive: bool = False,
         arguments: Mapping[str, object] | None = None,
     ) -> None:
-        """Start the channel's one consumer. `on_cancel` runs if the broker ends it, as when its queue is deleted."""
+        """Start a consumer with its own prefetch. `on_cancel` runs if the broker ends it, as when its queue goes."""
 
-    async def cancel(self) -> None:
-        """Stop the consumer, if any. Deliveries may arrive until this returns, and stay unacked after it."""
+    async def cancel(self, tag: str | None = None) -> None:
+        """Stop one consumer, or all. Deliveries may arrive until this returns, and stay unacked after it."""
 
     async def get(self, queue: str) -> Delivery | None:
         """Fetch one message, unacked."""

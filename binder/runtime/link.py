@@ -8,6 +8,7 @@ from binder.config import ConnectionSettings
 from binder.errors import BinderError, BrokerUnavailableError, LoginRefusedError
 from binder.runtime.log import log
 from binder.runtime.loops import Io, Signal, first_of, pauses
+from binder.runtime.shared_channels import SharedChannels
 
 _STABLE_SECONDS = 5
 
@@ -19,6 +20,7 @@ class Link:
         self.current: Connection | None = None
         self.reconnects = 0
         self.declaring = asyncio.Lock()  # Two declarations of one quorum queue at once can trip the broker.
+        self.channels = SharedChannels()
         self._io = io
         self._changed = Signal()
 

@@ -1,6 +1,6 @@
-"""One consumer on one channel. A delivery tag means something only here, so jobs answer through their own session."""
+"""One consumer. A delivery tag means something only on its channel, so jobs answer through their own session."""
 
-import asyncio
+import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from logging import WARNING
@@ -11,6 +11,7 @@ from binder.clock import Timer
 from binder.errors import BinderError, UndecodableBodyError
 from binder.failure.policy import is_last_chance
 from binder.runtime.job import Answer, Bundle, Job
+from binder.runtime.leaving import leave
 from binder.runtime.log import log
 from binder.runtime.loops import call_on
 from binder.runtime.outcomes import End
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from binder.runtime.subscription import Subscription
 
 FREE_RETURNS_FROM = (4, 3)
-_LOOKS_FOR_A_FULL_WINDOW = 100
+_consumer_numbers = itertools.count()
 
 
 class Session:
@@ -41,14 +42,17 @@ class Session:
         self.unsettled = 0
         """Messages that are waiting, running, or on their way to an answer."""
         self.prefetch = prefetch
+        self.tag = f"{self.lane.consumer.consumer_tag_prefix or 'binder'}#{next(_consumer_numbers)}"
+        self.delivered = self.answered = 0
+        self.holds_acks = False
         self.was_cancelled = False
         self._io = self.lane.io
         self._acks: list[int] = []
         self._gathering: list[Job] = []
         self._gathered_by: Timer | None = None
         self._unstarted: list[Job] | None = None
-        self._is_silent = False
-        channel.closed.add_done_callback(lambda _: self._on_closed())
+        self._is_silent = self._has_ended = False
+        channel.closed.add_done_callback(self._on_closed)
 
     @property
     def is_lost(self) -> bool:
@@ -64,6 +68,7 @@ class Session:
         return not (self.is_retired or self.channel.closed.done())
 
     def take(self, deliveries: list[Delivery]) -> None:
+        self.delivered += len(deliveries)
         if any([delivery.redelivered or BATCH_MARK in delivery.properties for delivery in deliveries]):  # noqa: C419
             jobs = self._screened(deliveries)
         else:
@@ -171,23 +176,25 @@ class Session:
     def answer(self, job: Job, answer: Answer) -> None:
         """Acks gather until `flush`."""
         if job.is_answered:
-            return
+            return None
         job.is_answered = True
         if bundle := job.bundle:
             bundle.unanswered -= 1
             answer = bundle.answer = bundle.answer if answer is Answer.ACK else answer
             if bundle.unanswered:
-                return
+                return None
         if answer is Answer.ACK:
-            self._acks.append(job.delivery.tag)
-        elif answer is Answer.RETURN:
-            self.channel.nack(job.delivery.tag)
-        else:
-            self.channel.reject(job.delivery.tag, requeue=answer is Answer.REQUEUE)
+            return self._acks.append(job.delivery.tag)
+        self.answered += 1
+        if answer is Answer.RETURN:
+            return self.channel.nack(job.delivery.tag)
+        return self.channel.reject(job.delivery.tag, requeue=answer is Answer.REQUEUE)
 
-    def flush(self) -> None:
-        if self._acks:
+    def flush(self, more_acks: Sequence[int] = ()) -> None:
+        self._acks += more_acks
+        if self._acks and not self.holds_acks:
             self.channel.ack(self._acks)
+            self.answered += len(self._acks)
             self._acks = []
 
     def report(self, level: int, action: str, job: Job, what: str, **fields: object) -> None:
@@ -209,31 +216,26 @@ class Session:
             self._io.spawn(self._wind_down())
             self.lane.changed.notify()
 
+    @property
+    def has_only_unstarted(self) -> bool:
+        return self.unsettled == sum(len(job.messages) for job in self._unstarted or ())
+
     async def _wind_down(self) -> None:
         with suppress(BinderError):
-            if not self.inbox.is_ordered or self.was_cancelled or await self._can_return_in_order():
-                await self.channel.cancel()
-                await self.channel.sync()
-                self._is_silent = True
-                self._hand_back()
-                await self.lane.changed.until(lambda: not self.unsettled or self.channel.closed.done())
-        await self.channel.close()
+            await leave(self)
+        await self._end()
 
-    async def _can_return_in_order(self) -> bool:
-        """Closing the channel keeps the order, and costs each message a delivery. Nacks are free, but a cancel lets
-        a waiting consumer overtake them, as would a delivery that is still on its way here."""
+    async def _end(self) -> None:
+        if not self._has_ended:
+            self._has_ended = True
+            self.channel.closed.remove_done_callback(self._on_closed)
+            await self.subscription.link.channels.release(self.channel)
+            self.subscription.sessions.discard(self)
+            self.lane.changed.notify()
 
-        def unstarted() -> list[Job]:
-            return [message for job in self._unstarted or () for message in job.messages]
-
-        await self.lane.changed.until(lambda: self.unsettled == len(unstarted()) or self.channel.closed.done())
-        is_worth_it = self.inbox.is_quorum and self.returns_are_free and not self.lane.consumer.single_active_consumer
-        for _ in range(_LOOKS_FOR_A_FULL_WINDOW if is_worth_it else 0):
-            ready = (await self.channel.depth(self.queue)).messages
-            if len({message.delivery.tag for message in unstarted()}) >= self.prefetch or not ready:
-                return True
-            await asyncio.sleep(0.01)
-        return False
+    def on_silent(self) -> None:
+        self._is_silent = True
+        self._hand_back()
 
     def _hand_back(self) -> None:
         """Not before the consumer is gone, or the broker would send the same messages straight back."""
@@ -246,6 +248,7 @@ class Session:
     def on_cancel(self) -> None:
         """The queue is gone or, from RabbitMQ 4.3, our oldest delivery has passed the ack timeout."""
         self.was_cancelled = True
+        self.subscription.link.channels.withhold(self.channel)  # A second timeout would close it.
         self.retire()
         self._io.spawn(self._explain_cancel())
 
@@ -265,8 +268,8 @@ class Session:
         started = [job for slot in self.lane.slots if (job := slot.job) and job.session is self]
         return min((job for job in started if not job.is_taken_back), key=lambda job: job.delivery.tag, default=None)
 
-    def _on_closed(self) -> None:
-        self.subscription.sessions.discard(self)
+    def _on_closed(self, _: object) -> None:
+        self._io.spawn(self._end())
         if isinstance(cause := self.channel.closed.result(), Refusal):
             is_timeout = "timed out" in str(cause)
             if is_timeout and (oldest := self._oldest_started()):

@@ -45,7 +45,7 @@ class Settlement:
         if self._acks_in_bulk and not session.is_lost:
             tags = [job.delivery.tag for job in jobs if job.outcome is None and job.is_plain]
             if tags:
-                session.channel.ack(tags)
+                session.flush(tags)
                 session.unsettled -= len(tags)
                 self._stats.outcomes["handled"] += len(tags)
             if len(tags) == len(jobs):

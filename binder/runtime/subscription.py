@@ -1,6 +1,5 @@
 """Keeps one queue declared and consumed, whatever becomes of channels and connections."""
 
-import itertools
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -31,7 +30,6 @@ PAUSED, DORMANT, STOPPING = "paused", "auto-startup", "stopping"
 _MAX_PREFETCH = 65535
 _ACK_TIMEOUT_ARGUMENT_FROM = (4, 3)
 _REMEMBERED_TIMEOUTS = 1000
-_consumer_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -193,14 +191,17 @@ class Subscription:
             arguments["x-consumer-timeout"] = consumer.ack_timeout
         self._is_opening = True
         try:
-            session = Session(self, await connection.channel(), queue, prefetch, connection.version)
+            # An ordered queue is left by closing the channel, and so is an exclusive consumer that must wait its turn.
+            is_shared = not (self.inbox.is_ordered or consumer.exclusive)
+            channel = await self.link.channels.lease(connection, queue if is_shared else None)
+            session = Session(self, channel, queue, prefetch, connection.version)
             self.sessions.add(session)
-            await session.channel.consume(
+            await channel.consume(
                 queue,
                 session.take,
                 session.on_cancel,
                 prefetch=prefetch,
-                tag=f"{consumer.consumer_tag_prefix or 'binder'}#{next(_consumer_numbers)}",
+                tag=session.tag,
                 exclusive=consumer.exclusive and queue == self.inbox.queue,
                 arguments=arguments,
             )

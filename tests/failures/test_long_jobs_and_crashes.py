@@ -40,7 +40,10 @@ def test_f1_a_job_that_outlasts_five_heartbeats_runs_once(rabbit, service, start
 
 @pytest.mark.parametrize("prefetch", [1, 2])
 def test_f2_a_job_that_keeps_outlasting_the_ack_timeout_ends_in_the_dlq(rabbit, node, start, caplog, prefetch):
-    host = rabbit if rabbit.version >= (4, 3) else node("consumer_timeout = 1000\nchannel_tick_interval = 200")
+    host = rabbit
+    if rabbit.version < (4, 3):
+        host = node("consumer_timeout = 1000")
+        host.ctl("eval", "application:set_env(rabbit, channel_tick_interval, 200).")
     runs = []
 
     @binding("jobs", output="results")
@@ -97,6 +100,43 @@ def test_with_no_dlq_a_killer_reaches_the_error_queue_before_the_broker_deletes_
     letters = letters_in(start, rabbit.url, "errors")
     [letter] = until(lambda: letters, timeout=60)
     assert (letter.payload["id"], letter.reason, letter.queue) == (0, "delivery_limit", "jobs.g")
+
+
+def test_a_crash_is_charged_once_however_many_consumers_the_process_has(rabbit, relay, start):
+    counts, release = [], threading.Event()
+
+    @binding("jobs")
+    def work(message: Message):
+        counts.append(message.headers.get("x-delivery-count", 0))
+        release.wait(20)
+
+    keys = "concurrency: 30, consumer-priority: staggered, isolate-redeliveries: false, quorum: {enabled: true}"
+    start(relay.url, jobs_config(keys), work).send("jobs", 1)
+    for runs in range(1, 5):
+        until(lambda: len(counts) == runs, timeout=30)  # noqa: B023
+        relay.cut()
+    release.set()
+    assert counts[:4] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("concurrency", [1, 64])
+def test_a_stop_at_full_speed_repeats_nothing_and_charges_nothing(rabbit, start, concurrency):
+    seen = []
+
+    @binding("jobs")
+    def work(message: Message[int]):
+        time.sleep(0.0005 * concurrency * (message.payload % 3))
+        seen.append((message.payload, message.headers.get("x-delivery-count", 0)))
+
+    config = jobs_config(
+        f"prefetch: {128 // concurrency}, concurrency: {concurrency}, isolate-redeliveries: false, {QUORUM}"
+    )
+    start(rabbit.url, config).send_many("jobs", range(2000))
+    for count in (100, 400, 700, 2000):
+        app = start(rabbit.url, config, work)
+        until(lambda: len(seen) >= count, timeout=30)  # noqa: B023
+        app.stop()
+    assert sorted(seen) == [(number, 0) for number in range(2000)]
 
 
 def test_f5_sigterm_lets_a_long_job_finish_and_starts_no_other(rabbit, service, start):

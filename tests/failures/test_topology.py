@@ -101,5 +101,5 @@ def test_f25_an_anonymous_consumer_works_where_queues_default_to_quorum(rabbit, 
 
 def test_f25_a_lasting_refusal_at_start_up_is_fatal(rabbit, start):
     start(rabbit.url, jobs_config(), collecting([])).stop()
-    with pytest.raises(TopologyConflictError, match="refuses a consumer on 'jobs.g'"):
+    with pytest.raises(TopologyConflictError, match=r"refuses a consumer on 'jobs\.g'"):
         start(rabbit.user(read="^jobs$"), jobs_config(), collecting([]))

@@ -15,14 +15,34 @@ from tests.support.waiting import until
 
 JARS = [Path("/usr/share/java", name) for name in ("amqp-client.jar", "slf4j-api.jar", "slf4j-nop.jar")]
 IN_PYTHON = {
-    "string": "café", "boolean": True, "byte": -1, "short": 2, "int": 3, "long": Long(4), "float": 0.5,
-    "double": 0.25, "decimal": Decimal("1.50"), "date": datetime.fromtimestamp(1_700_000_000, UTC),
-    "bytes": b"hi", "list": [Long(1), "a"], "map": {"n": Long(5)},
+    "string": "café",
+    "boolean": True,
+    "byte": -1,
+    "short": 2,
+    "int": 3,
+    "long": Long(4),
+    "float": 0.5,
+    "double": 0.25,
+    "decimal": Decimal("1.50"),
+    "date": datetime.fromtimestamp(1_700_000_000, UTC),
+    "bytes": b"hi",
+    "list": [Long(1), "a"],
+    "map": {"n": Long(5)},
 }
 IN_JAVA = {
-    "string": "String café", "boolean": "Boolean true", "byte": "Byte -1", "short": "Short 2", "int": "Integer 3",
-    "long": "Long 4", "float": "Float 0.5", "double": "Double 0.25", "decimal": "BigDecimal 1.50",
-    "date": "Date 1700000000000", "bytes": "byte[] [104, 105]", "list": "[Long 1, String a]", "map": "[n=Long 5]",
+    "string": "String café",
+    "boolean": "Boolean true",
+    "byte": "Byte -1",
+    "short": "Short 2",
+    "int": "Integer 3",
+    "long": "Long 4",
+    "float": "Float 0.5",
+    "double": "Double 0.25",
+    "decimal": "BigDecimal 1.50",
+    "date": "Date 1700000000000",
+    "bytes": "byte[] [104, 105]",
+    "list": "[Long 1, String a]",
+    "map": "[n=Long 5]",
 }
 
 

@@ -80,7 +80,7 @@ class MemoryChannel:
         self._mailbox = connection.mailbox
         self.closed: asyncio.Future[BinderError] = self._mailbox.loop.create_future()
         self._failure: BinderError | None = None
-        self._subscription: tuple[LiveQueue, Consumer] | None = None
+        self._subscriptions: dict[str, tuple[LiveQueue, Consumer]] = {}
         self._unacked: dict[int, _Unacked] = {}
         self._tags = itertools.count(1)
         self._publications = itertools.count(1)
@@ -125,7 +125,7 @@ class MemoryChannel:
             priority = (arguments or {}).get("x-priority")
             consumer = Consumer(deliver, cancelled, prefetch, priority if isinstance(priority, int) else 0, exclusive)
             source.add(consumer)
-            self._subscription = source, consumer
+            self._subscriptions[tag] = source, consumer
             source.advance()
 
         def hand_over(deliveries: list[Delivery]) -> None:
@@ -133,13 +133,13 @@ class MemoryChannel:
                 on_deliveries(deliveries)
 
         def cancelled() -> None:
-            self._subscription = None
+            del self._subscriptions[tag]
             self._mailbox.post(lambda: None if self._failure else on_cancel())
 
         await self._ask(subscribe)
 
-    async def cancel(self) -> None:
-        await self._ask(self.stop_consuming)
+    async def cancel(self, tag: str | None = None) -> None:
+        await self._ask(partial(self.stop_consuming, tag))
 
     async def get(self, queue: str) -> Delivery | None:
         def fetch() -> Delivery | None:
@@ -181,10 +181,11 @@ class MemoryChannel:
         self._tell(lambda: self.shut(StateError("the channel is closed")))
         await self._mailbox.caught_up()
 
-    def stop_consuming(self) -> None:
-        if self._subscription:
-            (queue, consumer), self._subscription = self._subscription, None
+    def stop_consuming(self, tag: str | None = None) -> None:
+        stopped = [self._subscriptions.pop(each) for each in list(self._subscriptions) if tag in (None, each)]
+        for queue, consumer in stopped:
             queue.remove(consumer)
+        for queue, _ in stopped:
             queue.advance()
 
     def shut(self, reason: BinderError) -> None:

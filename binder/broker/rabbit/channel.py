@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +26,13 @@ _DELIVER = frames.SIGNATURE.pack(*spec.Basic.Deliver)
 _CLOSE_SECONDS = 2
 
 
+@dataclass(slots=True)
+class _Consumer:
+    on_deliveries: Callable[[list[Delivery]], None]
+    on_cancel: Callable[[], None]
+    arrived: list[Delivery] = field(default_factory=list)
+
+
 class RabbitChannel:
     def __init__(self, connection: RabbitConnection, number: int) -> None:
         self._loop = asyncio.get_running_loop()
@@ -33,11 +41,8 @@ class RabbitChannel:
         self._number = number
         self._replies: defaultdict[Method, deque[asyncio.Future[Any]]] = defaultdict(deque)
         self._goodbye: asyncio.Future[None] | None = None
-        self._consumer_tag: str | None = None
-        self._on_deliveries: Callable[[list[Delivery]], None] | None = None
-        self._on_cancel: Callable[[], None] | None = None
+        self._consumers: dict[bytes, _Consumer] = {}
         self._prefetch = 0
-        self._arrived: list[Delivery] = []
         self._unsettled: dict[int, None] = {}  # An ordered set of tags
         self._confirms: Confirms | None = None
         # The message whose frames are coming in.
@@ -86,20 +91,19 @@ class RabbitChannel:
         exclusive: bool = False,
         arguments: Mapping[str, object] | None = None,
     ) -> None:
-        self._on_deliveries, self._on_cancel, self._prefetch = on_deliveries, on_cancel, prefetch
-        self._consumer_tag = tag
+        self._consumers[tag.encode()], self._prefetch = _Consumer(on_deliveries, on_cancel), prefetch
         flags = (False, False, exclusive, False)
         await asyncio.gather(
             self._call(spec.Basic.Qos, "lBb", 0, prefetch, False),
             self._call(spec.Basic.Consume, "BssbbbbF", 0, queue, tag, *flags, dict(arguments or {})),
         )
 
-    async def cancel(self) -> None:
-        tag, self._consumer_tag = self._consumer_tag, None
-        if tag is not None:
-            await self._call(spec.Basic.Cancel, "sb", tag, False)
-        elif self.closed.done():
+    async def cancel(self, tag: str | None = None) -> None:
+        if self.closed.done():
             raise self.closed.result()
+        for each in [tag.encode()] if tag else list(self._consumers):
+            await self._call(spec.Basic.Cancel, "sb", each.decode(), False)
+            self._consumers.pop(each, None)
 
     async def get(self, queue: str) -> Delivery | None:
         delivery: Delivery | None = await self._call(spec.Basic.Get, "Bsb", 0, queue, False)
@@ -182,7 +186,12 @@ class RabbitChannel:
                 self._on_method(payload)
             return
         if self._method.startswith(_DELIVER):
-            self._arrived.append(self._delivery(5 + self._method[4], payload))
+            tag_at = 5 + self._method[4]
+            delivery = self._delivery(tag_at, payload)
+            if consumer := self._consumers.get(self._method[5:tag_at]):
+                consumer.arrived.append(delivery)
+            else:  # It crossed with the answer to a cancel.
+                self.nack(delivery.tag)
         else:
             self._on_other_content(payload)
 
@@ -209,8 +218,8 @@ class RabbitChannel:
             case spec.Basic.GetEmpty:
                 self._answer(spec.Basic.GetOk, None)
             case spec.Basic.Cancel:
-                if self._on_cancel and not self.closed.done():
-                    self._loop.call_soon(self._on_cancel)
+                if (consumer := self._consumers.get(payload[5 : 5 + payload[4]])) and not self.closed.done():
+                    self._loop.call_soon(consumer.on_cancel)
             case spec.Channel.Close:
                 self.hand_over()  # Before the answer: whatever listeners write after it would cost the connection.
                 self._connection.write(frames.method(self._number, spec.Channel.CloseOk))
@@ -224,11 +233,12 @@ class RabbitChannel:
                 self._answer(signature, payload)
 
     def hand_over(self) -> None:
-        arrived, self._arrived = self._arrived, []
         if self.closed.done():
             return
-        if arrived and self._on_deliveries:
-            self._on_deliveries(arrived)
+        for consumer in list(self._consumers.values()):
+            if arrived := consumer.arrived:
+                consumer.arrived = []
+                consumer.on_deliveries(arrived)
         if self._confirms:
             self._confirms.hand_over()
 
