@@ -20,6 +20,7 @@ type Version = tuple[int, int]
 
 TIMEOUT_BY_POLICY: Version = (3, 12)
 TIMEOUT_BY_CONSUMER: Version = (4, 3)
+UNLIMITED_FROM: Version = (4, 0)  # Before, a delivery limit of -1 deletes at the first return.
 DEFAULT_ACK_TIMEOUT_MS = 30 * 60 * 1000
 DEFAULT_PRIORITY = 10
 OWN_PREFIX = "binder."
@@ -77,12 +78,17 @@ def prescribe(system: System, version: Version | None = None, existing: Iterable
     by_policy = _timeouts_by_policy(system, timeouts, version, result)
     queues = {name: claims[0].declaration for name, claims in system.queues.items()}
     queues |= {name: Queue(name) for name in by_policy if name not in queues}
+    inboxes = [use.inbox for use in system.uses if use.inbox] if version and version >= UNLIMITED_FROM else []
+    # For a DLQ that a handler reads, the limit is what ends a crash loop.
+    unread_dlqs = {inbox.dead_letter_queue for inbox in inboxes} - {inbox.queue for inbox in inboxes}
     for name, queue in queues.items():
         displaced = in_force(others, queue)
         inherited = displaced.definition if displaced else {}
         needed = _dead_lettering(queue, inherited, result.notes)
         if name in by_policy:
             needed["consumer-timeout"] = by_policy[name]
+        if name in unread_dlqs and queue.is_quorum and "x-delivery-limit" not in queue.arguments:
+            needed["delivery-limit"] = -1  # By default the broker deletes an entry that is returned 20 times.
         if not needed:
             continue
         if displaced:
@@ -124,12 +130,8 @@ def _timeouts_by_policy(
             result.notes.append("This RabbitMQ has one ack timeout for all queues, and its 30 minutes are enough.")
         return {}
     elif version >= TIMEOUT_BY_CONSUMER:
-        result.notes.append(
-            "On this RabbitMQ binder sets ack-timeout on its consumers; only a suspect queue needs a policy."
-        )
-        # Suspects are fetched with basic.get, which takes no arguments.
-        read = {use.inbox.queue for use in system.uses if use.inbox}
-        return {queue: timeout for queue, timeout in timeouts.items() if queue not in read}
+        result.notes.append("On this RabbitMQ binder sets ack-timeout on its consumers, so it needs no policy.")
+        return {}
     return timeouts
 
 

@@ -66,13 +66,19 @@ def live(rabbit):
     [
         ("3.10.8", {"x.g": AT_LEAST_ONCE}),
         ("4.0", {"x.g": AT_LEAST_ONCE | {"consumer-timeout": HOUR}, "x.g.binder.suspect": {"consumer-timeout": HOUR}}),
-        ("4.3", {"x.g": AT_LEAST_ONCE, "x.g.binder.suspect": {"consumer-timeout": HOUR}}),
+        ("4.3", {"x.g": AT_LEAST_ONCE}),
     ],
 )
 def test_the_ack_timeout_goes_where_the_version_takes_it(printed, version, expected):
     script = printed({"x": SAFE | {"ack-timeout": "1h", "prefetch": 5}}, "--rabbitmq", version)
     assert definitions(script) == expected
     assert (f"consumer_timeout = {HOUR}" in script) == version.startswith("3.10")
+
+
+@pytest.mark.parametrize(("version", "expected"), [("3.13", None), ("4.0", {"delivery-limit": -1})])
+def test_a_quorum_dlq_loses_its_default_delivery_limit(printed, version, expected):
+    script = printed({"x": SAFE | {"dlq-quorum": {"enabled": True}}}, "--rabbitmq", version)
+    assert definitions(script).get("x.g.dlq") == expected
 
 
 def test_the_whole_nodes_timeout_is_never_shortened(printed):

@@ -97,7 +97,8 @@ class Services(ExitStack):
         command = [*BINDER, "run", module, "--config", self.file(config), *map(str, arguments)]
         environment = os.environ | {"RUNS": str(self._runs), "BINDER_BROKER": url} | environment
         service = Service(command, self.folder / f"{self._started}.log", environment, cwd)
-        self.callback(lambda: print(service.log[-5000:]))
+        if "PYTEST_CURRENT_TEST" in os.environ:  # Shown if the test fails.
+            self.callback(lambda: print(service.log[-5000:]))
         self.callback(service.kill)
         return service
 

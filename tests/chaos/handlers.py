@@ -1,0 +1,28 @@
+"""The two services of the chaos run, and the worker of the soak."""
+
+import os
+import time
+
+from binder import Message, binding
+
+if os.environ["SERVICE"] == "worker":
+
+    @binding("jobs", output="results")
+    def work(message: Message[int]) -> int:
+        number = message.payload
+        if number % 1000 == 999 or (number % 100 == 50 and not message.retry_count):
+            raise ValueError(f"job {number} diverged")
+        return number
+
+elif os.environ["SERVICE"] == "ledger":
+    ledger = os.open(os.environ["LEDGER"], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    @binding("results")
+    def record(number: int) -> None:
+        os.write(ledger, f"{number} {time.time():.3f}\n".encode())
+
+else:
+
+    @binding("jobs")
+    def refuse(number: int) -> None:
+        raise ValueError

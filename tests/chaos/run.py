@@ -1,0 +1,200 @@
+"""Two services on a three-node cluster, under random faults, with a ledger of every confirmed message.
+
+BINDER_TEST_LAUNCHER=../shared/bin/rabbit python -m tests.chaos.run [--messages N] [--faults N] [--seed N]
+"""
+
+import json
+import logging
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import threading
+import time
+from argparse import ArgumentParser
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from binder import Binder, SendError, load_text
+from tests.support.hosts import RabbitHost, Server
+from tests.support.relay import Relay
+from tests.support.services import Services, binder
+from tests.support.waiting import until
+
+PORTS = (5753, 5754, 5755)
+FAULTS = ["kill worker", "kill ledger", "cut links", "stall links", "kill node", "memory alarm"]
+CHUNK = 200
+CONFIG = """
+rabbitmq: {address-shuffle-mode: random, requested-heartbeat: 2}
+default:
+  consumer:
+    {prefetch: 25, concurrency: 4, max-retries: 2, retry-delay: 200, auto-bind-dlq: true,
+     quorum: {enabled: true, delivery-limit: 2}, dlq-quorum: {enabled: true}}
+bindings:
+  jobs: {group: g}
+  results: {group: g}
+"""
+
+
+@dataclass
+class Report:
+    confirmed: int
+    lost: list[int]
+    duplicates: int
+    failed_as_meant: int
+    bystanders: int
+    seconds_to_resume: dict[str, list[float]]
+
+    def __str__(self):
+        lines = [
+            f"confirmed: {self.confirmed:,}; lost: {len(self.lost)} {self.lost[:20] or ''}",
+            f"duplicates: {self.duplicates:,}",
+            f"dead letters: {self.failed_as_meant:,} that always raise, {self.bystanders:,} healthy",
+            "seconds from a fault's end to the next message through both services:",
+        ]
+        for fault, waits in sorted(self.seconds_to_resume.items()):
+            lines.append(f"  {fault:13} x{len(waits):<3} median {statistics.median(waits):.2f}  worst {max(waits):.2f}")
+        return "\n".join(lines)
+
+
+class Chaos(ExitStack):
+    def __init__(self, folder, seed):
+        super().__init__()
+        self.random = random.Random(seed)
+        self.series = os.environ.get("BINDER_TEST_SERIES", "latest")
+        self.services = Services(folder)
+        self.ledger = folder / "ledger"
+        self.confirmed = set()
+
+    def launcher(self, *arguments, check=True):
+        command = [Path(os.environ["BINDER_TEST_LAUNCHER"]).resolve(), *map(str, arguments)]
+        return subprocess.run(command, check=check, capture_output=True, text=True).stdout
+
+    def set_up(self):
+        for port in PORTS:
+            self.launcher("stop", port, check=False)
+            self.callback(self.launcher, "stop", port, check=False)
+        urls = self.launcher("cluster", self.series, PORTS[0]).split()
+        self.host = RabbitHost(Server.at(urls[0]), "/")
+        self.callback(self.host.disconnect)
+        self.relays = [self.enter_context(closing(Relay(url))) for url in urls]
+        self.url = ",".join(relay.url for relay in self.relays)
+        options = ["--config", self.services.file(CONFIG), "--broker", urls[0]]
+        assert binder("declare", *options).returncode == 0
+        for policy in json.loads(binder("policy", "--format", "json", *options).stdout)["policies"]:
+            self.host.api("PUT", f"policies/{{vhost}}/{policy['name']}", policy)
+        self.enter_context(self.services)
+        self.supervisors = {
+            name: self.services(
+                self.url,
+                CONFIG,
+                *("--workers", workers),
+                module="tests.chaos.handlers",
+                SERVICE=name,
+                LEDGER=str(self.ledger),
+            ).ready(workers)
+            for name, workers in (("worker", 2), ("ledger", 1))
+        }
+
+    def send(self, messages, rate, faults_are_over):
+        with Binder(load_text(CONFIG, broker=self.url)) as app:
+            sent = 0
+            while len(self.confirmed) < messages or not faults_are_over.is_set():
+                numbers = range(sent, sent := sent + CHUNK)
+                with suppress(SendError):  # Then nothing was promised for them.
+                    app.send_many("jobs", numbers)
+                    self.confirmed.update(numbers)
+                faults_are_over.wait(CHUNK / rate)
+
+    def strike(self, fault):
+        """Returns when the fault ended. A dead worker or node does not have to be back by then."""
+        port, relay = self.random.choice(list(zip(PORTS, self.relays, strict=True)))
+        ended = None
+        match fault.split():
+            case "kill", "worker" | "ledger" as name:
+                os.kill(self.random.choice(until(lambda: self.workers_of(name), timeout=30)), signal.SIGKILL)
+            case "cut", _:
+                for each in self.relays:
+                    each.cut()
+            case "stall", _:
+                relay.stall()
+                time.sleep(self.random.uniform(1, 6))
+                relay.release()
+            case "kill", "node":
+                self.launcher("kill", port)
+                ended = time.time()
+                self.launcher("start", self.series, port)
+            case "memory", _:
+                self.launcher("ctl", port, "set_vm_memory_high_watermark", 0.0001)
+                self.launcher("ctl", port, "set_vm_memory_high_watermark", 0.6)
+        return ended or time.time()
+
+    def workers_of(self, name):
+        pid = self.supervisors[name].process.pid
+        children = subprocess.run(["pgrep", "-P", str(pid), "-f", "spawn_main"], capture_output=True, text=True)
+        return sorted(map(int, children.stdout.split()))
+
+    def entries(self):
+        lines = self.ledger.read_text().split("\n")[:-1]
+        return [(int(number), float(when)) for number, when in map(str.split, lines)]
+
+    def account(self, struck, patience):
+        dead = Counter()
+
+        def missing():
+            for queue in ("jobs.g.dlq", "results.g.dlq", "errors"):
+                dead.update(int(letter.body) for letter in self.host.drain(queue))
+            return self.confirmed - {number for number, _ in self.entries()} - dead.keys()
+
+        self.host.disconnect()
+        deadline = time.monotonic() + patience
+        while (lost := missing()) and time.monotonic() < deadline:
+            time.sleep(2)
+        entries = self.entries()
+        handled, times = Counter(number for number, _ in entries), sorted(when for _, when in entries)
+        waits = defaultdict(list)
+        for fault, ended in struck:
+            waits[fault].append(times[min(bisect_right(times, ended), len(times) - 1)] - ended)
+        doomed = {number for number in dead if number % 1000 == 999}
+        duplicates = (handled + dead).total() - len(handled | dead)
+        return Report(len(self.confirmed), sorted(lost), duplicates, len(doomed), len(dead) - len(doomed), waits)
+
+
+def run(folder, messages, faults, seed, rate=1000, patience=420):
+    """`patience` covers the three minutes after which the broker tries again to dead-letter or to return a retry."""
+    with Chaos(folder, seed) as chaos:
+        chaos.set_up()
+        faults_are_over, struck = threading.Event(), []
+        sender = threading.Thread(target=chaos.send, args=(messages, rate, faults_are_over))
+        sender.start()
+        try:
+            plan = (FAULTS * faults)[:faults]
+            chaos.random.shuffle(plan)
+            for fault in plan:
+                time.sleep(chaos.random.uniform(1, 3))
+                struck.append((fault, chaos.strike(fault)))
+                size = chaos.ledger.stat().st_size
+                until(lambda: chaos.ledger.stat().st_size > size, timeout=120)  # noqa: B023
+        finally:
+            faults_are_over.set()
+            sender.join()
+        report = chaos.account(struck, patience)
+        assert not [name for name, service in chaos.supervisors.items() if "Internal error" in service.log]
+        return report
+
+
+if __name__ == "__main__":
+    parser = ArgumentParser(description=__doc__)
+    for name, default in (("messages", 200_000), ("faults", 54), ("seed", 1)):
+        parser.add_argument(f"--{name}", type=int, default=default)
+    logging.getLogger("binder").setLevel(logging.ERROR)
+    with TemporaryDirectory() as folder:
+        report = run(Path(folder), **vars(parser.parse_args()))
+    print(report)
+    sys.exit(bool(report.lost))

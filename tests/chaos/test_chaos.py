@@ -1,0 +1,27 @@
+"""Short forms of the chaos run and the soak."""
+
+import os
+
+import pytest
+
+from tests.chaos import run, soak
+
+
+@pytest.mark.skipif(not os.environ.get("BINDER_TEST_LAUNCHER"), reason="a cluster needs BINDER_TEST_LAUNCHER")
+@pytest.mark.timeout(600)
+def test_one_fault_of_each_kind_loses_nothing(tmp_path):
+    report = run.run(tmp_path, messages=3000, faults=len(run.FAULTS), seed=7, rate=300)
+    assert report.lost == [], report
+    assert report.failed_as_meant >= 1
+
+
+def test_reconnects_leak_nothing(rabbit, service):
+    _, early, *_, late = soak.through_reconnects(rabbit, service, 12_000, 6)
+    assert late.megabytes < early.megabytes + 5
+    assert late.threads <= early.threads + 1
+    assert late.descriptors == early.descriptors
+
+
+def test_messages_that_wait_for_a_retry_take_none_of_the_workers_memory(rabbit, service):
+    few, many = soak.with_retries_waiting(rabbit, service, 20_000)
+    assert many.megabytes < few.megabytes + 3
