@@ -33,8 +33,7 @@ class Exit(IntEnum):
     INTERRUPTED = 130
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+def build_parser(argv: Sequence[str]) -> ArgumentParser:
     parser = ArgumentParser(prog="binder", description="Bindings for RabbitMQ.", suggest_on_error=True)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
@@ -43,7 +42,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = importlib.import_module(f"binder.cli.{name}")
             module.configure(command)
             command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    args = build_parser(argv).parse_args(argv)
     try:
         return int(args.run(args))
     except BinderError as error:

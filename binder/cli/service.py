@@ -1,5 +1,6 @@
 """One process of `binder run`: from its modules to its exit code. Nothing else in binder touches signals."""
 
+import logging
 import os
 import signal
 import sys
@@ -93,10 +94,19 @@ def serve(application: Binder, signals: StopSignals, on_started: Callable[[], ob
             application.start()
         signals.interrupts = False
     except KeyboardInterrupt:
-        return Exit.OK if application.stop() else Exit.FAILED
+        _stop(application)
+        return Exit.OK
     if on_started:
         on_started()
     while not signals.wait(_LIVENESS_SECONDS) and application.health().is_live:
         pass
     log(INFO, "stopping", "Stopping")
-    return Exit.OK if application.stop() and signals.is_asked else Exit.FAILED
+    _stop(application)
+    return Exit.OK if signals.is_asked else Exit.FAILED
+
+
+def _stop(application: Binder) -> None:
+    if not application.stop():  # An ordinary exit would wait for any thread that the abandoned job has started.
+        logging.shutdown()
+        sys.stdout.flush()
+        os._exit(Exit.FAILED)

@@ -14,7 +14,7 @@ from dependency_injector import providers
 from dependency_injector.containers import Container
 
 from binder.config import Settings, load
-from binder.errors import StateError, UnknownBindingError
+from binder.errors import RequestTimeoutError, StateError, UnknownBindingError
 from binder.runtime.assembly import Assembly
 from binder.runtime.dispatcher import Program
 from binder.runtime.engine import Engine
@@ -232,8 +232,8 @@ class Binder:
         """
         sender = self._senders.get(name)
         if not (sender and sender.replies):
-            sender = self._open_sender(name, for_requests=True).result()
-        answer: R = sender.request(payload, headers, type, routing_key, reply or Any, timeout)
+            sender = self._open_sender(name, request_timeout=timeout).result()
+        answer: R = sender.request(payload, headers, type, routing_key, reply, timeout)
         return answer
 
     async def arequest[R = Any](
@@ -249,19 +249,22 @@ class Binder:
     ) -> R:
         sender = self._senders.get(name)
         if not (sender and sender.replies):
-            sender = await asyncio.wrap_future(self._open_sender(name, for_requests=True))
-        answer: R = await sender.arequest(payload, headers, type, routing_key, reply or Any, timeout)
+            sender = await asyncio.wrap_future(self._open_sender(name, request_timeout=timeout))
+        answer: R = await sender.arequest(payload, headers, type, routing_key, reply, timeout)
         return answer
 
-    def _open_sender(self, name: str, *, for_requests: bool = False) -> Future[Sender]:
+    def _open_sender(self, name: str, *, request_timeout: float | None = None) -> Future[Sender]:
         engine, senders = self._engine, self._senders
         outlet = Outlet(self.settings.producer(name), self._program.outgoing)
 
         async def opened() -> Sender:
             target = await engine.brokers.target(outlet.binding, has_caller=True)
-            sender = senders.setdefault(name, Sender(engine.io, outlet, target))
-            if for_requests:
-                sender.replies = await engine.replies(outlet.binding.connection)
+            sender = senders.setdefault(name, Sender(engine.io, outlet, target, engine.consumers.suspects))
+            if request_timeout is not None:
+                try:
+                    sender.replies = await asyncio.wait_for(engine.replies(outlet.binding.connection), request_timeout)
+                except TimeoutError:
+                    raise RequestTimeoutError(f"no reply to {name!r}: the broker is unreachable") from None
             return sender
 
         return engine.io.submit(opened())

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 # A fork would copy the locks that other threads hold.
 _processes = multiprocessing.get_context("spawn")
+_LOOK_SECONDS = 0.5
 
 
 class Child:
@@ -53,7 +54,7 @@ class Child:
 
     @property
     def is_usable(self) -> bool:
-        return not self.is_doomed and not self._orders.poll()  # An idle child has nothing to say but its death.
+        return not self.is_doomed and self._process.is_alive()
 
     def wait_until_ready(self) -> None:
         try:
@@ -69,10 +70,11 @@ class Child:
             if job.cancelled or job.timed_out:
                 return End.CANCELLED
             self._orders.send(Order.of(job))
-            while self._orders not in (ready := wait([self._orders, self._calls, self._process.sentinel])):
-                if self._calls not in ready:
+            while self._orders not in (ready := wait([self._orders, self._calls], _LOOK_SECONDS)):
+                if ready:
+                    self._answer_call(job, application)
+                elif not self._process.is_alive():  # What it forked has kept the pipes open.
                     raise EOFError
-                self._answer_call(job, application)
             outcome: Outcome = self._orders.recv()
         except (EOFError, OSError) as error:
             outcome = Failure(Reason.CRASH, f"the handler's process {self._death()}")

@@ -39,7 +39,7 @@ class Consumers:
         self._io = io
         self._brokers = brokers
         self._crew = crew
-        self._suspects = suspects
+        self.suspects = suspects
         self._stats = stats
         bindings = [dispatcher.binding for dispatcher in dispatchers.values()]
         limits = [binding.consumer.max_in_flight for binding in bindings if binding.consumer.max_in_flight]
@@ -75,7 +75,7 @@ class Consumers:
             lane = self.lanes[-1]
             for slots, priority in self._shares(binding, inbox, len(lane.slots)):
                 source = Source(partial(self._inbox, binding, place), slots, priority, dispatcher.reads_dead_letters)
-                self.subscriptions.append(Subscription(lane, source, link, publisher, outputs, self._suspects))
+                self.subscriptions.append(Subscription(lane, source, link, publisher, outputs, self.suspects))
                 if not binding.consumer.auto_startup:
                     self.subscriptions[-1].hold(DORMANT)
 
@@ -92,7 +92,7 @@ class Consumers:
         return [(1, next(self._priorities[inbox.queue])) for _ in range(slots)]
 
     async def start(self) -> None:
-        await self._suspects.start(self.subscriptions)
+        await self.suspects.start(self.subscriptions)
         for subscription in self.subscriptions:
             self._io.spawn(subscription.run())
         for subscription in self.subscriptions:

@@ -8,7 +8,7 @@ from annotationlib import Format, ForwardRef
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from types import ModuleType
 from typing import Any
 
@@ -43,8 +43,11 @@ def binding[F: Callable[..., Any]](
 
     def mark(function: F) -> F:
         marks = [*getattr(function, _MARKS, ()), Handler(function, name, output, type_name, tuple(middleware))]
-        setattr(function, _MARKS, marks)
-        return function
+        marked: Any = function
+        if inspect.ismethod(function) or inspect.isbuiltin(function):  # These take no attributes.
+            marked = partial(function)
+        setattr(marked.__func__ if isinstance(marked, (classmethod, staticmethod)) else marked, _MARKS, marks)
+        return typing.cast("F", marked)
 
     return mark
 
@@ -78,15 +81,23 @@ class Handler:
     middleware: tuple[Middleware, ...]
 
     def __str__(self) -> str:
-        return f"{self.function.__module__}.{getattr(self.function, '__qualname__', self.function)}"
+        return f"{self._code.__module__}.{self._code.__qualname__}"
+
+    @property
+    def _code(self) -> Callable[..., Any]:
+        """The function behind any decorators, partials and callable objects."""
+        function = inspect.unwrap(self.function)
+        while isinstance(function, partial):
+            function = inspect.unwrap(function.func)
+        return function if inspect.isroutine(function) else type(function).__call__
 
     @cached_property
     def is_async(self) -> bool:
-        return inspect.iscoroutinefunction(self.function) or inspect.iscoroutinefunction(inspect.unwrap(self.function))
+        return inspect.iscoroutinefunction(self.function) or inspect.iscoroutinefunction(self._code)
 
     @cached_property
     def signature(self) -> inspect.Signature:
-        function = inspect.unwrap(self.function)
+        function = self._code
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigurationError(f"{self} is a generator: to send several messages, return a list of Message")
         signature = inspect.signature(self.function, annotation_format=Format.FORWARDREF)
@@ -139,7 +150,9 @@ def find_handlers(sources: Iterable[HandlerSource]) -> list[Handler]:
     functions: dict[Callable[..., Any], None] = {}
     for source in sources:
         if isinstance(source, ModuleType):
-            members = [member for member in vars(source).values() if inspect.isroutine(member)]
+            members = [
+                member for member in vars(source).values() if inspect.isroutine(member) or isinstance(member, partial)
+            ]
             functions |= dict.fromkeys(member for member in members if hasattr(member, _MARKS))
         elif hasattr(source, _MARKS):
             functions[source] = None

@@ -128,7 +128,8 @@ class Slot:
 
     def _timed(self, jobs: Iterator[Job], seconds: float) -> Iterator[Job]:
         for job in jobs:
-            job.timed_out = False
+            for each in (job, *job.members):
+                each.timed_out = False
             timer = self.lane.io.call_later(seconds, partial(self.lane.time_out, self, job, job.attempt))
             yield job
             timer.cancel()

@@ -48,9 +48,16 @@ class Io(LoopThread):
         self.loop.set_exception_handler(lambda _, context: self._fail(context.get("exception")))
 
     def submit[T](self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
+        async def unless_stopped() -> T:
+            try:
+                return await coroutine
+            except asyncio.CancelledError:
+                raise StateError("the application has stopped") from None
+
         try:
-            return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+            return asyncio.run_coroutine_threadsafe(guarded := unless_stopped(), self.loop)
         except RuntimeError:
+            guarded.close()
             coroutine.close()
             raise StateError("the application has stopped") from None
 

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -13,9 +14,11 @@ from binder.runtime.job import Job
 from binder.runtime.lane import Slot
 from binder.runtime.loops import LoopThread, Mailbox, call_on
 from binder.runtime.outcomes import Outcome, Work
+from binder.wire.failure import Failure, Reason
 
 _IDLE_SECONDS = 60
 _TURN_SECONDS = 0.005  # How long handlers that never wait may keep the loop from its other tasks.
+_CANCELLED_ITSELF = Failure(Reason.EXCEPTION, "the handler cancelled its own task", retryable=True)
 
 type _Errand = tuple[Callable[[], None], Callable[[], None]]
 
@@ -150,12 +153,13 @@ class TaskRunner:
         for job in slot.jobs():
             task = asyncio.Task(run(job), loop=loop, eager_start=True)
             if not task.done():
-                await self._tasks.finish(job, task)
+                with suppress(asyncio.CancelledError):
+                    await self._tasks.finish(job, task)
                 turn_ends = perf_counter() + _TURN_SECONDS
             elif slot.began > turn_ends:
                 await asyncio.sleep(0)
                 turn_ends = perf_counter() + _TURN_SECONDS
-            job.outcome = task.result()
+            job.outcome = _CANCELLED_ITSELF if task.cancelled() else task.result()
         slot.finish()
 
     def interrupt(self, job: Job) -> None:

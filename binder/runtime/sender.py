@@ -7,31 +7,48 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import lru_cache
+from threading import TIMEOUT_MAX
 from typing import Any
 
-from binder.errors import RequestTimeoutError, SendTimeoutError
+from binder.errors import RequestTimeoutError, SendTimeoutError, UndecodableBodyError
 from binder.runtime import tracing
-from binder.runtime.loops import Io
+from binder.runtime.lane import current_slot
+from binder.runtime.loops import Io, call_on
 from binder.runtime.outlet import Outlet, new_id
 from binder.runtime.publisher import Target
 from binder.runtime.requests import Replies
 from binder.runtime.sending import asend, send
+from binder.runtime.suspects import Suspects
 from binder.wire.envelope import Delivery, Publication
-from binder.wire.payloads import decoder_for
+from binder.wire.payloads import Decoder, decoder_for
 from binder.wire.properties import Properties
 
 type Headers = Mapping[str, Any] | None
 type TypeName = str | builtins.type | None
 
-_decoder_for = lru_cache(maxsize=256)(decoder_for)
+
+@lru_cache(maxsize=256)
+def _decoder_for(shape: Any) -> Decoder:
+    if shape is not None:
+        return decoder_for(shape)
+    as_json, as_text = decoder_for(Any), decoder_for(str)
+
+    def decode(reply: Delivery) -> Any:
+        try:
+            return as_json(reply)
+        except UndecodableBodyError:  # A handler's text is sent unquoted.
+            return as_text(reply)
+
+    return decode
 
 
 class Sender:
-    def __init__(self, io: Io, outlet: Outlet, target: Target) -> None:
+    def __init__(self, io: Io, outlet: Outlet, target: Target, suspects: Suspects) -> None:
         self.outlet = outlet
         self.replies: Replies | None = None
         self._io = io
         self._target = target
+        self._suspects = suspects
         self._timeout = outlet.binding.producer.send_timeout / 1000
         self._traced = tracing.sending(outlet.exchange)
 
@@ -60,7 +77,7 @@ class Sender:
         decode, deadline = _decoder_for(shape), time.monotonic() + timeout
         with self._awaiting_reply(timeout) as (given, reply):
             self.send(self.encode([payload], headers, kind, key, given), timeout)
-            return decode(reply.result(deadline - time.monotonic()))
+            return decode(reply.result(min(deadline - time.monotonic(), TIMEOUT_MAX)))
 
     async def arequest(
         self, payload: Any, headers: Headers, kind: TypeName, key: str | None, shape: Any, timeout: float
@@ -74,7 +91,9 @@ class Sender:
     @contextmanager
     def _awaiting_reply(self, timeout: float) -> Iterator[tuple[Properties, Future[Delivery]]]:
         assert self.replies
-        binding = self.outlet.binding.name
+        binding, exchange = self.outlet.binding.name, self.outlet.exchange
+        if exchange not in self._suspects.spared and current_slot.get():
+            call_on(self._io.loop, self._suspects.spare, exchange)
         correlation_id = self.replies.prefix_for(binding) + new_id()
         reply = self.replies.waiting[correlation_id] = Future()
         try:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from weakref import WeakKeyDictionary, ref
 
-from binder.errors import SendTimeoutError
+from binder.errors import SendTimeoutError, StateError
 from binder.runtime.loops import Io, Mailbox, call_on
 from binder.runtime.publisher import Parcel, Receipt, Target
 from binder.wire.envelope import Publication
@@ -68,7 +68,7 @@ def send(io: Io, target: Target, publications: Iterable[Publication], timeout: f
     steps = _steps(io, target, publications, timeout, _ThreadWait)
     try:
         for wait in steps:
-            wait.lock.acquire(timeout=timeout)
+            wait.lock.acquire(timeout=min(timeout, threading.TIMEOUT_MAX))
     finally:
         steps.close()
 
@@ -102,6 +102,8 @@ def _steps[W: _Wait](
             if not in_flight:
                 return
             wait, receipt, parcels = in_flight[0]
+            if receipt.remaining and target.publisher.is_closed:
+                raise StateError("the application stopped before the broker confirmed the message")
             yield wait
             if receipt.remaining:
                 raise _timed_out(target, timeout)

@@ -45,6 +45,8 @@ class Session:
         self.tag = f"{self.lane.consumer.consumer_tag_prefix or 'binder'}#{next(_consumer_numbers)}"
         self.delivered = self.answered = 0
         self.holds_acks = False
+        self.kept: dict[Job, bool] = {}
+        """Handled, and waiting for the manual ack that the handler put off."""
         self.was_cancelled = False
         self._io = self.lane.io
         self._acks: list[int] = []
@@ -166,6 +168,19 @@ class Session:
     def settle_by_hand(self, job: Job, answer: Answer) -> None:
         call_on(self._io.loop, self.subscription.settlement.settle_by_hand, job, answer)
 
+    def keep(self, job: Job) -> None:
+        self.kept[job] = True
+        if self.is_retired:
+            self._limit_wait_for([job])
+
+    def _limit_wait_for(self, kept: list[Job]) -> None:
+        def hand_back() -> None:
+            self.offer([job for job in kept if self.kept.pop(job, None)], first=True)
+            self.lane.changed.notify()
+
+        if kept:  # The margin leaves time to hand them back before a stop gives up.
+            self._io.loop.call_later(0.8 * self.lane.consumer.shutdown_timeout / 1000, hand_back)
+
     def ack_early(self, job: Job) -> None:
         job.is_plain = False
         for message in job.messages:
@@ -213,6 +228,7 @@ class Session:
         if self._unstarted is None:
             self._unstarted = self.lane.withdraw(self)
             self._offer_gathered()
+            self._limit_wait_for(list(self.kept))
             self._io.spawn(self._wind_down())
             self.lane.changed.notify()
 

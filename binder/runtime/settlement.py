@@ -55,6 +55,9 @@ class Settlement:
 
     def settle_by_hand(self, job: Job, answer: Answer) -> None:
         session = job.session
+        if session.kept.pop(job, None):
+            session.unsettled -= 1
+            self._lane.io.loop.call_soon(self._lane.changed.notify)
         if answer is not Answer.REJECT:
             session.answer(job, answer)
             session.flush()
@@ -127,7 +130,10 @@ class Settlement:
     def _close(self, job: Job, answer: Answer | None, outcome: str) -> None:
         if answer:
             job.session.answer(job, answer)
-        job.session.unsettled -= 1
+        if job.is_answered:
+            job.session.unsettled -= 1
+        else:
+            job.session.keep(job)
         self._stats.outcomes[outcome] += 1
 
     def _published(self, publication: Publication, target: Target) -> Script[BinderError | None]:
@@ -225,7 +231,7 @@ class Settlement:
     def _handed_back(self, job: Job) -> Script[None]:
         session, answer = job.session, Answer.RETURN
         needs_copy = not session.inbox.is_ordered and (job.bundle or not session.returns_are_free)
-        if needs_copy or job.is_answered:
+        if (needs_copy or job.is_answered) and not job.is_settled_by_hand:
             error = yield from self._published(for_transfer(job.delivery, session.queue), self._routes.direct)
             answer = Answer.RETURN if error else Answer.ACK
         self._close(job, answer, End.HANDED_BACK.value)

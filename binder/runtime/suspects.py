@@ -8,6 +8,8 @@ stops consuming, lets its running jobs end, and takes them one at a time.
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import filterfalse
 from logging import INFO, WARNING
 
 from binder.broker import Connection, Refusal
@@ -30,8 +32,10 @@ class Suspects:
     def __init__(self, io: Io) -> None:
         self._io = io
         self._subscriptions: list[Subscription] = []
+        self.spared: set[str] = set()
+        """Exchanges that handlers send requests to."""
+        self._isolated: Subscription | None = None
         self._moves = 0
-        self._is_isolating = False
         self._woken: asyncio.Future[None] | None = None
 
     async def start(self, subscriptions: Sequence[Subscription]) -> None:
@@ -64,7 +68,7 @@ class Suspects:
         """Start no handler until the suspect queues have been looked at."""
         if self._woken and not self._woken.done():
             self._woken.set_result(None)
-        for subscription in self._subscriptions if self._woken and not self._is_isolating else ():
+        for subscription in self._subscriptions if self._woken and not self._isolated else ():
             subscription.lane.holds.add(_DECIDING)
 
     def _release(self, hold: str) -> None:
@@ -90,7 +94,7 @@ class Suspects:
                 )
                 if (is_locked := await _lock(connection, lock)) is False:
                     continue
-                self._hold_subscriptions()
+                self._hold_all_but_the_spared(subscription)
                 if not looked.done():
                     looked.set_result(None)
                 try:
@@ -100,14 +104,26 @@ class Suspects:
                         async with borrowed_channel(connection) as channel:
                             await channel.delete(lock)
         finally:
-            if self._is_isolating:
-                self._is_isolating = False
+            if self._isolated:
+                self._isolated = None
                 for subscription in self._subscriptions:
                     subscription.release(ISOLATING)
 
-    def _hold_subscriptions(self) -> None:
-        self._is_isolating = True
-        for subscription in self._subscriptions:
+    def spare(self, exchange: str) -> None:
+        """A job that waits for a reply from a paused binding would fail through no fault of its own."""
+        self.spared.add(exchange)
+        for subscription in filter(self._is_spared, self._subscriptions):
+            subscription.release(ISOLATING)
+
+    def _is_spared(self, subscription: Subscription) -> bool:
+        inbox = subscription.inbox
+        if self._isolated and self._isolated.inbox.queue == inbox.queue:
+            return False
+        return any(bind.queue == inbox.queue and bind.exchange in self.spared for bind in inbox.topology.binds)
+
+    def _hold_all_but_the_spared(self, isolated: Subscription) -> None:
+        self._isolated = isolated
+        for subscription in filterfalse(self._is_spared, self._subscriptions):
             subscription.hold(ISOLATING)
         self._release(_DECIDING)
 
@@ -127,7 +143,7 @@ class Suspects:
         fields = {"binding": lane.binding.name, "queue": queue}
         log(WARNING, "isolating", f"Pausing the other work to run the suspects in {queue!r} alone", "", **fields)
         for other in self._subscriptions:
-            await other.lane.changed.until(lambda: other.is_drained if not other.is_wanted else not other.lane.running)  # noqa: B023
+            await other.lane.changed.until(partial(_is_out_of_the_way, other))
         if subscription.holds != {ISOLATING}:
             return
         session = await subscription.open(connection, queue, prefetch=1)
@@ -150,6 +166,12 @@ class Suspects:
         arrival = self._io.spawn(session.lane.changed.until(lambda: session.unsettled or not session.is_consuming))
         await self._io.sleep(0.1, unless=arrival)
         arrival.cancel()
+
+
+def _is_out_of_the_way(subscription: Subscription) -> bool:
+    if ISOLATING not in subscription.holds:
+        return True
+    return not subscription.lane.running if subscription.is_wanted else subscription.is_drained
 
 
 async def _is_expecting(session: Session) -> bool:

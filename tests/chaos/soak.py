@@ -66,7 +66,7 @@ def with_retries_waiting(host, services, messages):
 if __name__ == "__main__":
     for scenario, sizes in ((through_reconnects, (1_000_000, 20)), (with_retries_waiting, (100_000,))):
         print(scenario.__name__, *sizes)
-        with TemporaryDirectory() as folder, RabbitHost.fresh(Server.at(sys.argv[1])) as host:
-            with Services(Path(folder)) as services:
-                for usage in scenario(host, services, *sizes):
-                    print(" ", usage, flush=True)
+        server = Server.at(sys.argv[1])
+        with TemporaryDirectory() as folder, RabbitHost.fresh(server) as host, Services(Path(folder)) as services:
+            for usage in scenario(host, services, *sizes):
+                print(" ", usage, flush=True)

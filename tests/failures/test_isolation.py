@@ -69,6 +69,11 @@ def test_a_child_that_dies_while_idle_is_nobodys_crash(embedded, service, isolat
     assert service.events("start")[1]["attempt"] == 1
 
 
+def test_a_childs_death_is_noticed_though_what_it_forked_lives_on(embedded, isolated):
+    isolated(embedded.url, "quorum: {enabled: true, delivery-limit: 1}").send("jobs", {"id": 1, "do": "fork_and_die"})
+    assert embedded.take("errors", 1, timeout=60)[0].headers["binder-reason"] == "crash"
+
+
 def test_children_never_outlive_the_parent(rabbit, service, start):
     config = jobs_config("isolation: process")
     worker = service(rabbit.url, config).ready()

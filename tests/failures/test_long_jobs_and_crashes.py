@@ -153,7 +153,7 @@ def test_f5_sigterm_lets_a_long_job_finish_and_starts_no_other(rabbit, service, 
 def test_f5_past_the_grace_period_the_process_exits_without_acking(rabbit, service, start, isolation):
     config = jobs_config(f"shutdown-timeout: 300, isolation: {isolation}, {QUORUM}")
     worker = service(rabbit.url, config).ready()
-    start(rabbit.url, config).send("jobs", {"id": 1, "seconds": 600})
+    start(rabbit.url, config).send("jobs", {"id": 1, "do": "thread"})
     [run] = until(lambda: service.events("start"))
     assert worker.stop() == 5
     assert rabbit.take("jobs.g", 1)[0].headers["x-delivery-count"] == 1

@@ -6,6 +6,7 @@ import json
 import threading
 import time
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 
 import pytest
@@ -239,3 +240,51 @@ def test_a_stopped_application_leaves_no_thread(broker):
         app.send("jobs", 1)
         seen.get(timeout=5)
     until(lambda: set(threading.enumerate()) <= before)
+
+
+class Solver:
+    seen = SimpleQueue()
+
+    def method(self, order: "Order"):  # noqa: UP037
+        self.seen.put(order)
+
+    async def __call__(self, order: "Order"):  # noqa: UP037
+        self.seen.put(order)
+
+    @binding("jobs")
+    def marked(self, order: Order):
+        self.seen.put(order)
+
+    @binding("jobs")
+    @classmethod
+    def shared(cls, order: Order):
+        cls.seen.put(order)
+
+
+@pytest.mark.parametrize(
+    "handler",
+    [
+        *map(binding("jobs"), [Solver().method, Solver(), partial(Solver.method, Solver())]),
+        Solver().marked,
+        Solver.shared,
+    ],
+    ids=["bound", "object", "partial", "marked", "classmethod"],
+)
+def test_any_callable_can_be_a_handler(embedded, start, handler):
+    start(embedded.url, jobs_config(), handler).send("jobs", Order(id=1))
+    assert Solver.seen.get(timeout=5) == Order(id=1)
+
+
+def test_a_handler_that_cancels_its_own_task_has_failed(embedded, start):
+    @binding("jobs")
+    async def odd(number: int):
+        asyncio.current_task().cancel()
+
+    start(embedded.url, jobs_config("max-attempts: 1"), odd).send_many("jobs", [1, 2])
+    assert [letter.body for letter in embedded.take("errors", 2)] == [b"1", b"2"]
+
+
+def test_a_send_that_overlaps_the_stop_ends_at_once(embedded, start):
+    app = start(embedded.url, jobs_config())
+    with pytest.raises(StateError, match="stopped"):
+        app.send_many("jobs", (app.stop() for _ in range(1)), timeout=600)

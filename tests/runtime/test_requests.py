@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from binder import Binder, InvalidPayloadError, RequestFailedError, RequestTimeoutError, binding, load_text
-from tests.support.services import jobs_config
+from tests.support.services import QUORUM, jobs_config
 from tests.support.waiting import until
 
 
@@ -83,3 +83,30 @@ def test_a_reply_waits_out_the_callers_lost_connection(rabbit, relay, start):
     assert caller.request("jobs", 1, timeout=20) == 1
     caller.stop()
     until(lambda: not [queue for queue in rabbit.api("GET", "queues/{vhost}") if queue["name"].endswith(".reply")])
+
+
+def test_a_text_reply_needs_no_type(embedded, start):
+    app = start(embedded.url, jobs_config(), binding("jobs")(lambda _: "ok"))
+    assert app.request("jobs", 1, timeout=float("inf")) == "ok"
+
+
+def test_the_first_request_keeps_to_its_timeout_in_an_outage(relay, start):
+    app = start(relay.url, jobs_config(), square)
+    relay.refuse()
+    relay.cut()
+    until(lambda: len(app.health().problems) > 1)
+    with pytest.raises(RequestTimeoutError):
+        app.request("jobs", 1, timeout=0.2)
+
+
+def test_a_suspect_still_gets_replies_from_its_own_process(binder_kit):
+    @binding("results")
+    def ask(number: int, app: Binder):
+        answers.append(app.request("jobs", number, reply=Square, timeout=5).value)
+
+    answers = []
+    kit = binder_kit(yaml=jobs_config(more=f"default: {{consumer: {{{QUORUM}}}}}"), handlers=[ask, square])
+    kit.crash_next(binding="results")
+    kit.send("results", 3)
+    kit.settle()
+    assert answers == [9, 9]

@@ -146,7 +146,7 @@ def test_manual_acknowledgement(broker, start):
             case "later":
                 kept.append(message)
 
-    app = start(broker.url, jobs_config("acknowledge-mode: manual, prefetch: 10"), decide)
+    app = start(broker.url, jobs_config("acknowledge-mode: manual, prefetch: 10, shutdown-timeout: 1000"), decide)
     app.send_many("jobs", ["ack", "dead", "again", "later", "never"])
     assert broker.take("errors", 1)[0].body == b"dead"
     until(lambda: len(calls) == 6)
@@ -238,3 +238,34 @@ def test_each_binder_has_its_own_broker(rabbit, embedded, start):
     embedded.publish("in", "k", b"1")
     assert rabbit.take("out.g", 1)[0].body == b"1"
     assert not rabbit.exists("in.g")
+
+
+def test_a_manual_ack_that_comes_later_is_waited_for_and_one_that_never_comes_costs_nothing(broker, start):
+    kept = []
+
+    @binding("jobs")
+    def put_off(message: Message[int]):
+        kept.append(message)
+
+    app = start(
+        broker.url, jobs_config(f"acknowledge-mode: manual, prefetch: 2, shutdown-timeout: 2000, {QUORUM}"), put_off
+    )
+    app.send_many("jobs", [1, 2])
+    until(lambda: len(kept) == 2)
+    threading.Timer(0.2, kept[0].ack).start()
+    assert app.stop()
+    [left] = broker.take("jobs.g", 1) + broker.drain("jobs.g")
+    assert (left.body, left.headers.get("x-delivery-count", 0)) == (b"2", 0)
+
+
+def test_a_batchs_timeout_is_not_held_against_its_messages_when_they_run_alone(embedded, start):
+    done = []
+
+    @binding("jobs")
+    def work(messages: list[Message[int]]):
+        until(lambda: len(messages) == 1 or messages[0].cancelled)
+        done.extend(message.payload for message in messages if not message.cancelled)
+
+    keys = "batch-mode: true, enable-batching: true, batch-size: 2, handler-timeout: 300"
+    start(embedded.url, jobs_config(keys), work).send_many("jobs", [1, 2])
+    until(lambda: done == [1, 2])

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from pydantic import BaseModel
 
@@ -37,6 +38,13 @@ def work(message: Message[Job], app: Binder):
     elif job.do == "until_stopping":
         while not message.stopping:
             time.sleep(0.01)
+    elif job.do == "fork_and_die":
+        if not os.fork():
+            time.sleep(600)
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif job.do == "thread":
+        with ThreadPoolExecutor() as pool:
+            pool.submit(time.sleep, 600)
     elif job.do == "send":
         app.send("results", {"id": -job.id})
     else:
