@@ -8,7 +8,6 @@ from typing import NamedTuple, Self
 from binder.config.entry import Document, Entry, Origin, relax, relax_path, split_list
 from binder.config.placeholders import Properties
 from binder.config.profiles import active_profiles, applies, conditions, list_entries, mentioned_profiles
-from binder.config.properties_file import read_properties
 from binder.config.yaml_file import read_yaml
 
 MAX_FILE_BYTES = 16 * 2**20
@@ -32,8 +31,11 @@ class Source:
     def from_text(cls, content: bytes | str, name: str, path: Path | None = None) -> Self:
         if len(content) > MAX_FILE_BYTES:
             raise Origin(name).error(f"larger than the {MAX_FILE_BYTES // 2**20} MiB that a configuration may have")
-        read = read_properties if name.lower().endswith(".properties") else read_yaml
-        return cls(name, read(content, name), path)
+        if not name.lower().endswith(".properties"):
+            return cls(name, read_yaml(content, name), path)
+        from binder.config.properties_file import read_properties  # Its library is slow to import.
+
+        return cls(name, read_properties(content, name), path)
 
     @classmethod
     def from_file(cls, path: Path) -> Self:

@@ -15,7 +15,8 @@ from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any, NamedTuple, Self
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from binder.errors import StateError
 from binder.runtime import logs
@@ -33,15 +34,14 @@ class Blueprint:
     logging: logs.Style | None
 
 
-class Order(NamedTuple):
-    delivery: Delivery
-    members: list[Delivery]
-    attempt: int
-    queue: str
+type Order = tuple[list[tuple[int, bool, str, str, bytes, bytes]], int, str]
+"""The job's delivery and its members', the attempt and the queue. Plain tuples pickle several times faster."""
 
-    @classmethod
-    def of(cls, job: Job) -> Self:
-        return cls(job.delivery, [member.delivery for member in job.members], job.attempt, job.queue)
+_fields_of = attrgetter(*Delivery.__match_args__)
+
+
+def order_for(job: Job) -> Order:
+    return [_fields_of(each.delivery) for each in (job, *job.members)], job.attempt, job.queue
 
 
 class Call(NamedTuple):
@@ -90,9 +90,9 @@ class _Job:
     cancelled = timed_out = False  # Either would have killed this process.
 
     def __init__(self, parent: _Parent, order: Order, place: int = 0) -> None:
-        self.delivery = order.members[place - 1] if place else order.delivery
-        self.members = [] if place else [_Job(parent, order, n) for n in range(1, len(order.members) + 1)]
-        self.attempt, self.queue = order.attempt, order.queue
+        deliveries, self.attempt, self.queue = order
+        self.delivery = Delivery(*deliveries[place])
+        self.members = [] if place else [_Job(parent, order, n) for n in range(1, len(deliveries))]
         self._ask = partial(parent.ask, order, place)
 
     @property
@@ -118,12 +118,12 @@ def serve(blueprint: bytes, orders: Connection, calls: Connection) -> None:
     with asyncio.Runner() as runner, suppress(EOFError):
         dispatcher.await_on_loop = lambda _, coroutine: runner.run(coroutine, context=copy_context())
         while True:
-            parent.order = order = orders.recv()
+            parent.order = order = pickle.loads(orders.recv_bytes())
             outcome = copy_context().run(dispatcher.run, _Job(parent, order))
             with parent.lock:
                 parent.order = None
             sys.stdout.flush()  # This process ends by being killed.
-            orders.send(outcome)
+            orders.send_bytes(pickle.dumps(outcome))
     return None
 
 

@@ -5,6 +5,7 @@ import atexit
 import multiprocessing
 import os
 import pickle
+import select
 import signal
 import sys
 import threading
@@ -18,7 +19,7 @@ from typing import TYPE_CHECKING, Self
 
 from binder.errors import BinderError, ConfigurationError, StateError
 from binder.runtime import logs, tracing
-from binder.runtime.child import Blueprint, Call, Order, serve
+from binder.runtime.child import Blueprint, Call, order_for, serve
 from binder.runtime.dispatcher import Program
 from binder.runtime.job import Job
 from binder.runtime.lane import Slot
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 
 # A fork would copy the locks that other threads hold.
 _processes = multiprocessing.get_context("spawn")
-_LOOK_SECONDS = 0.5
+_LOOK_MS = 500
 
 
 class Child:
@@ -47,6 +48,9 @@ class Child:
         )
         with their_orders, their_calls:
             self._process.start()
+        self._poller = select.poll()
+        for pipe in (self._orders, self._calls):
+            self._poller.register(pipe, select.POLLIN)
         self.job: Job | None = None
         self.is_doomed = False
         self._has_worked = False
@@ -69,13 +73,13 @@ class Child:
         try:
             if job.cancelled or job.timed_out:
                 return End.CANCELLED
-            self._orders.send(Order.of(job))
-            while self._orders not in (ready := wait([self._orders, self._calls], _LOOK_SECONDS)):
+            self._orders.send_bytes(pickle.dumps(order_for(job)))
+            while self._orders.fileno() not in (ready := dict(self._poller.poll(_LOOK_MS))):
                 if ready:
                     self._answer_call(job, application)
                 elif not self._process.is_alive():  # What it forked has kept the pipes open.
                     raise EOFError
-            outcome: Outcome = self._orders.recv()
+            outcome: Outcome = pickle.loads(self._orders.recv_bytes())
         except (EOFError, OSError) as error:
             outcome = Failure(Reason.CRASH, f"the handler's process {self._death()}")
             if self._has_worked and isinstance(error, ConnectionError):  # It died with the order still unread.

@@ -51,7 +51,7 @@ class Relay:
 
     def _reserve_port(self):
         """A bound socket that does not listen refuses connections, and keeps the port from other tests."""
-        self._socket = socket.socket()
+        self._socket = socket.socket(proto=socket.IPPROTO_TCP)  # Only then does asyncio turn Nagle's delay off.
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._socket.bind(("127.0.0.1", self.port))
         self.port = self._socket.getsockname()[1]

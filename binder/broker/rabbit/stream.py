@@ -82,4 +82,5 @@ class Stream:
         """Close our descriptor without touching the poller, which a forked child shares with its parent."""
         self._open = False
         self._backlog.clear()
+        self._buffer = memoryview(b"")  # A dead connection may wait long for the cycle collector.
         self._sock.close()
