@@ -27,7 +27,7 @@ _ConsumerPriority = Annotated[Integer | Literal["staggered"], spelt_loosely("sta
 
 class ConsumerSettings(CommonSettings):
     concurrency: Short = generic(1, "Slots: how many messages are handled at once.")
-    max_concurrency: Short = rabbit(1, "If above `concurrency`, slots are added under load.")
+    max_concurrency: Short = rabbit(1, "If above `concurrency`, the number of slots.")
     prefetch: Short = rabbit(1, "Unacknowledged deliveries per slot.")
     max_in_flight: Positive | None = own(None, "A cap on running handlers in the whole process. The lowest wins.")
     consumer_priority: _ConsumerPriority = rabbit(-1, "`x-priority`, if 0 or more. `staggered` numbers the slots.")
@@ -35,7 +35,7 @@ class ConsumerSettings(CommonSettings):
     exclusive: bool = rabbit(False, "Be the queue's only consumer.")
     acknowledge_mode: _AcknowledgeMode = rabbit("auto", "`manual`: the handler acks. `none`: nobody does.")
     multiplex: bool = generic(False, "Several destinations share one set of slots.")
-    use_native_decoding: bool = generic(False, "Hand over the body without conversion.")
+    use_native_decoding: bool = generic(False, "Annotate the parameter `bytes` instead.", "without effect")
 
     durable_subscription: bool = rabbit(True, "False: the group's queue is transient and deleted when unused.")
     anonymous_group_prefix: Name = rabbit("anonymous.", "Starts the random name of a queue that has no group.")

@@ -46,10 +46,10 @@ class ProducerSettings(CommonSettings):
     use_native_encoding: bool = generic(False, "Bytes and text are always sent as they are.", "without effect")
     compress: bool = rabbit(False, "Compress bodies with gzip.")
     compression_level: Annotated[int, Field(ge=-1, le=9)] = own(1, "Spring's is `rabbit.binder.compression-level`.")
-    batching_enabled: bool = rabbit(False, "Pack several messages into one, in Spring's batch format.")
+    batching_enabled: bool = rabbit(False, "Pack the messages of a `send_many` in Spring's batch format.")
     batch_size: Positive = rabbit(100, "The most messages in a batch.")
     batch_buffer_limit: Positive = rabbit(10000, "The most bytes in a batch.")
-    batch_timeout: Millis = rabbit(5000, "How long an unfilled batch waits.")
+    batch_timeout: Millis = rabbit(5000, "A batch never outlasts its `send_many`.", "without effect")
 
     producer_type: _ProducerType = rabbit("amqp", "The stream types are refused.")
     partition_key_extractor_name: OptionalText = generic(None, _BEAN, "refused")

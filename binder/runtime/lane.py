@@ -86,11 +86,11 @@ class Slot:
         return self._timed(jobs, consumer.handler_timeout / 1000) if consumer.handler_timeout else jobs
 
     def finish(self) -> None:
-        self.lane.post(self)
+        self.lane.mailbox.post(self)
 
     def _taken(self) -> Iterator[Job]:
         lane, job = self.lane, self.job
-        take, post = lane.waiting.popleft, lane.post
+        take, post = lane.waiting.popleft, lane.mailbox.post
         while job or not lane.holds:
             try:
                 job = self.job = job or take()
@@ -102,10 +102,11 @@ class Slot:
             if job.outcome is not None and self._runs_again(job):
                 return
             self.job = None
+            if not (self.takes_more and lane.waiting):
+                lane.mailbox.put(job)  # `finish` is next, and one wake-up serves both.
+                return
             post(job)
             job = None
-            if not self.takes_more:
-                return
 
     def _runs_again(self, job: Job) -> bool:
         outcome = job.outcome
@@ -154,7 +155,7 @@ class Lane:
         self.running = 0
         self.stopping: asyncio.Future[None] = io.loop.create_future()
         self.changed = Signal()
-        self.post = Mailbox(io.loop, self._on_posted).post
+        self.mailbox = Mailbox(io.loop, self._on_posted)
         self._idle = list(self.slots)
         self._parked: dict[Slot, Timer] = {}
         self._rested: deque[Slot] = deque()

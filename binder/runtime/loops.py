@@ -22,8 +22,8 @@ def call_on(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *a
 
 
 class LoopThread:
-    def __init__(self, name: str) -> None:
-        self.loop = asyncio.new_event_loop()
+    def __init__(self, name: str, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
         self.thread = threading.Thread(target=self._run, name=name, daemon=True)
         self.thread.start()
 
@@ -40,7 +40,7 @@ class Io(LoopThread):
     """The runtime's own loop. Only `submit`, `call` and `stop` are for other threads."""
 
     def __init__(self, clock: Clock) -> None:
-        super().__init__("binder-io")
+        super().__init__("binder-io", asyncio.SelectorEventLoop())
         self.clock = clock
         self.has_failed = False
         """A bug in binder has struck, so only a restart is sure to help."""
@@ -127,6 +127,8 @@ class Mailbox[T]:
         self._handle = handle
         self._items: deque[T] = deque()
         self._waking = False
+        self.put = self._items.append
+        """Leave an item for the next `post` to announce."""
 
     def post(self, item: T) -> None:
         self._items.append(item)

@@ -75,6 +75,7 @@ class Outlet:
         self._keep_headers = names.header_filter(producer.header_patterns)
         self._delivery_mode = TRANSIENT if for_replies or producer.delivery_mode != "persistent" else PERSISTENT
         self._mandatory = not for_replies and producer.on_unroutable != "drop"
+        self._is_delayed = producer.delayed_exchange
         self._default_key = binding.destination if producer.routing_key is None else producer.routing_key
 
         def compiled[T](compiler: Callable[[str, Cause], T], key: str) -> T | None:
@@ -129,7 +130,9 @@ class Outlet:
             int(time.time()),
         )
         body = encode_payload(payload, content_type)
-        return Publication(self.exchange, routing_key, properties.encode(), body, self._mandatory)
+        # A delayed exchange routes later, and meanwhile tells a mandatory sender that it could not.
+        is_mandatory = self._mandatory and not (self._is_delayed and names.DELAY in headers)
+        return Publication(self.exchange, routing_key, properties.encode(), body, is_mandatory)
 
     def _encode_message(
         self,

@@ -1,6 +1,8 @@
 """Where handlers run: on pool threads, or as tasks on the handlers' event loop."""
 
 import asyncio
+import select
+import selectors
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -62,6 +64,17 @@ class Threads:
             return None
 
 
+class _PunctualSelector(selectors.DefaultSelector):
+    """epoll rounds a wait up to whole milliseconds, which makes a handler's sleep of 10 ms a tenth longer."""
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout:
+            with suppress(ValueError):  # `select` takes only low descriptors.
+                select.select([self], [], [], timeout)
+                timeout = 0
+        return super().select(timeout)
+
+
 class Tasks:
     """The handlers' event loop: the caller's, or else one of our own, made when first needed."""
 
@@ -73,7 +86,7 @@ class Tasks:
     def start(self) -> asyncio.AbstractEventLoop:
         if self._given:
             return self._given
-        self._own = self._own or LoopThread("binder-handlers")
+        self._own = self._own or LoopThread("binder-handlers", asyncio.SelectorEventLoop(_PunctualSelector()))
         return self._own.loop
 
     async def finish[T](self, job: Work, task: asyncio.Task[T]) -> T:

@@ -7,18 +7,14 @@ from logging import WARNING
 from typing import TYPE_CHECKING
 
 from binder.broker import Channel, Refusal
-from binder.clock import Timer
-from binder.errors import BinderError, UndecodableBodyError
-from binder.failure.policy import is_last_chance
-from binder.runtime.job import Answer, Bundle, Job
+from binder.errors import BinderError
+from binder.runtime.intake import Intake
+from binder.runtime.job import Answer, Job
 from binder.runtime.leaving import leave
 from binder.runtime.log import log
 from binder.runtime.loops import call_on
 from binder.runtime.outcomes import End
-from binder.wire import headers as names
-from binder.wire.envelope import Delivery
-from binder.wire.failure import Failure, Reason
-from binder.wire.packing import BATCH_MARK, split
+from binder.wire.failure import Failure
 from binder.wire.properties import Properties
 
 if TYPE_CHECKING:
@@ -50,10 +46,9 @@ class Session:
         self.was_cancelled = False
         self._io = self.lane.io
         self._acks: list[int] = []
-        self._gathering: list[Job] = []
-        self._gathered_by: Timer | None = None
         self._unstarted: list[Job] | None = None
         self._is_silent = self._has_ended = False
+        self.intake = Intake(self)
         channel.closed.add_done_callback(self._on_closed)
 
     @property
@@ -69,18 +64,6 @@ class Session:
     def is_consuming(self) -> bool:
         return not (self.is_retired or self.channel.closed.done())
 
-    def take(self, deliveries: list[Delivery]) -> None:
-        self.delivered += len(deliveries)
-        if any([delivery.redelivered or BATCH_MARK in delivery.properties for delivery in deliveries]):  # noqa: C419
-            jobs = self._screened(deliveries)
-        else:
-            jobs = [Job(delivery, self) for delivery in deliveries]
-            self.unsettled += len(jobs)
-        if self.lane.consumer.batch_mode:
-            self._gather(jobs)
-        else:
-            self.offer(jobs)
-
     def offer(self, jobs: Sequence[Job], *, first: bool = False) -> None:
         if self._unstarted is not None:
             self._unstarted = [*jobs, *self._unstarted] if first else [*self._unstarted, *jobs]
@@ -90,77 +73,6 @@ class Session:
         else:
             self.lane.waiting.extend(jobs)
         self.lane.feed()
-
-    def _screened(self, deliveries: list[Delivery]) -> list[Job]:
-        """Unpacks Spring's batches, and settles at once what must not reach a handler."""
-        runnable: list[Job] = []
-        corrupt: list[Job] = []
-        diverted: list[Job] = []
-        for delivery in deliveries:
-            jobs = self._unpacked(delivery)
-            self.unsettled += len(jobs)
-            if jobs[0].outcome:
-                corrupt += jobs
-            elif delivery.redelivered and (diversion := self._diversion(delivery)):
-                for job in jobs:
-                    job.outcome = diversion
-                diverted += jobs
-            else:
-                runnable += jobs
-        if diverted:
-            self.subscription.suspects.hold_lanes_for(diverted)
-        self.settle(corrupt + diverted)
-        return runnable
-
-    def _unpacked(self, delivery: Delivery) -> list[Job]:
-        whole = Job(delivery, self)
-        try:
-            parts = split(delivery) if BATCH_MARK in delivery.properties else None
-        except UndecodableBodyError as error:
-            if not self.subscription.reads_dead_letters:
-                whole.outcome = Failure.of(error, Reason.UNDECODABLE)
-            return [whole]
-        if not parts:
-            return [whole]
-        jobs, bundle = [Job(part, self) for part in parts], Bundle(len(parts))
-        for job in jobs:
-            job.bundle, job.is_plain = bundle, False
-        return jobs
-
-    def _diversion(self, delivery: Delivery) -> Failure | End | None:
-        headers = Properties.decode(delivery.properties).headers
-        returns = names.count_in(headers, names.DELIVERY_COUNT) if self.inbox.is_quorum else 0
-        limit = self.inbox.delivery_limit
-        is_past_limit = limit is not None and names.count_in(headers, names.ACQUIRED_COUNT) > limit
-        if is_past_limit and self.subscription.was_overdue(delivery):
-            return Failure(Reason.ACK_TIMEOUT, "the job keeps outlasting the broker's ack timeout; raise ack-timeout")
-        if not returns or self.queue != self.inbox.queue:
-            return None
-        if self.subscription.moves_suspects:
-            return End.SUSPECTED
-        if is_last_chance(returns, self.inbox):
-            return Failure(Reason.DELIVERY_LIMIT, f"its worker died or lost the broker {returns} times")
-        return None
-
-    def _gather(self, jobs: list[Job]) -> None:
-        """A batch is `batch-size` deliveries, or as many as come in `receive-timeout`. A Spring batch stays whole."""
-        consumer = self.lane.consumer
-        size = consumer.batch_size if consumer.enable_batching and self.queue == self.inbox.queue else 1
-        for job, following in zip(jobs, [*jobs[1:], None], strict=False):
-            self._gathering.append(job)
-            if len(self._gathering) >= size and not (following and job.bundle and following.bundle is job.bundle):
-                self._offer_gathered()
-        if self.is_retired:
-            self._offer_gathered()
-        elif self._gathering and not self._gathered_by:
-            self._gathered_by = self._io.call_later(consumer.receive_timeout / 1000, self._offer_gathered)
-
-    def _offer_gathered(self) -> None:
-        if self._gathered_by:
-            self._gathered_by.cancel()
-        members, self._gathering, self._gathered_by = self._gathering, [], None
-        if members and not self.is_lost:
-            self.offer([Job.of_members(members)])
 
     def settle(self, jobs: list[Job]) -> None:
         self.subscription.settlement.settle(self, jobs)
@@ -227,7 +139,7 @@ class Session:
         """Start no more jobs, and give the unstarted ones back. The channel stays open for those that are running."""
         if self._unstarted is None:
             self._unstarted = self.lane.withdraw(self)
-            self._offer_gathered()
+            self.intake.offer_gathered()
             self._limit_wait_for(list(self.kept))
             self._io.spawn(self._wind_down())
             self.lane.changed.notify()

@@ -198,7 +198,7 @@ class Subscription:
             self.sessions.add(session)
             await channel.consume(
                 queue,
-                session.take,
+                session.intake.take,
                 session.on_cancel,
                 prefetch=prefetch,
                 tag=session.tag,

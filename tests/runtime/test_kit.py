@@ -92,3 +92,15 @@ def test_a_spring_file_needs_no_producer_binding_and_no_broker(binder_kit):
     kit.send("jobs", 4)
     kit.settle()
     assert [message.payload for message in kit.sent("results")] == [0.25]
+
+
+def test_a_delayed_send_arrives_once_and_is_not_taken_for_unroutable(binder_kit):
+    yaml = (
+        "bindings: {jobs: {group: g, producer: {delayed-exchange: true, delay-expression: 5000}}, results: {group: g}}"
+    )
+    kit = binder_kit(yaml=yaml, handlers=[invert])
+    kit.app.send("jobs", 1)
+    kit.advance(4.9)
+    assert kit.runs("jobs") == []
+    kit.advance(0.1)
+    assert len(kit.runs("jobs")) == 1
