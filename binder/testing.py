@@ -38,7 +38,7 @@ _QUIET_TURNS = 25  # Turns of the runtime's loop: more than any chain of its tas
 class Kit:
     """Use it in `with` or `async with`, or through the `binder_kit` fixture.
 
-    On leaving, it raises what handlers have raised, unless the test has looked at `errors` or `dead_letters` since.
+    On leaving, it raises what handlers have raised, unless the test has since read `errors` or their `dead_letters`.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Kit:
         self._sent_by_test: set[bytes] = set()
         self._runs: list[tuple[str, Message[Any, Any]]] = []
         self._errors: list[BaseException] = []
-        self._errors_seen = 0
+        self._unseen: list[tuple[str, BaseException]] = []
         self._crashes: list[set[str] | None] = []
         self._cleanup = ExitStack()
         settings = _embedded(files, yaml, profiles, f"memory://{self._name}")
@@ -89,7 +89,7 @@ class Kit:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         with self._cleanup:
             self.app.stop()
-        if unseen := self._errors[self._errors_seen :]:
+        if unseen := [raised for _, raised in self._unseen]:
             raised = BaseExceptionGroup("handlers raised; if that is expected, check errors or dead_letters()", unseen)
             if error is None:
                 raise raised
@@ -167,7 +167,7 @@ class Kit:
 
     def dead_letters(self, name: str, payload: Any = None) -> list[DeadLetter[Any]]:
         """All that has failed for good on a binding, even if a handler of dead letters has taken it since."""
-        self._errors_seen = len(self._errors)
+        self._unseen = [each for each in self._unseen if each[0] not in self.app._consumed(name)]
         subscriptions = self._subscriptions(name)
         queues = {each.inbox.queue for each in subscriptions}
         places = {place.queue for each in subscriptions for place in each.routes.dead_letters}
@@ -187,7 +187,7 @@ class Kit:
     @property
     def errors(self) -> list[BaseException]:
         """What handlers have raised."""
-        self._errors_seen = len(self._errors)
+        self._unseen = []
         return list(self._errors)
 
     def _subscriptions(self, name: str) -> list[Subscription]:
@@ -205,6 +205,7 @@ class Kit:
         except BaseException as error:
             if not (isinstance(error, SkipMessage) or message.cancelled or message.lost):
                 self._errors.append(error)
+                self._unseen.append((binding, error))
             raise
         finally:
             if self._crashes and binding in (self._crashes[0] or {binding}):

@@ -25,6 +25,7 @@ def configure(parser: ArgumentParser) -> None:
     add_format(parser, "text", "json")
     parser.add_argument("--dry-run", action="store_true", help="only say what would happen")
     parser.add_argument("--yes", "-y", action="store_true", help="has no effect, as this command does not ask")
+    parser.add_argument("--backlog-fits", action="store_true", help="the messages are within max-length-bytes")
     source = parser.add_mutually_exclusive_group()
     source.add_argument(
         "--management",
@@ -45,7 +46,9 @@ def run(args: Namespace) -> int:
     changes: list[Change] = []
     try:
         _, interrupted = work(
-            lambda watch: migrate(settings, args.queue, management, watch, changes.extend, dry_run=args.dry_run)
+            lambda watch: migrate(
+                settings, args.queue, management, watch, changes.extend, dry_run=args.dry_run, fits=args.backlog_fits
+            )
         )
     except BinderError as error:
         if changes and not isinstance(error, StateError):  # After that one, the messages have been put back.

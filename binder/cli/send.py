@@ -1,6 +1,5 @@
 """`binder send`"""
 
-import json
 import os
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -8,11 +7,13 @@ from codecs import BOM_UTF8
 from collections.abc import Iterator
 from pathlib import Path
 
+from pydantic_core import from_json
+
 from binder.cli import Exit
 from binder.cli.options import add_broker, add_config, settings_from
 from binder.clock import Clock
 from binder.config import BindingSettings
-from binder.errors import ConfigurationError, InvalidPayloadError
+from binder.errors import ConfigurationError
 from binder.runtime.brokers import Brokers
 from binder.runtime.loops import Io
 from binder.runtime.outlet import Outlet
@@ -59,10 +60,12 @@ def _publications(args: Namespace, outlet: Outlet) -> Iterator[Publication]:
         payload: object = body
         if "json" in content_type.lower() and body:
             try:
-                payload = json.loads(body)  # So that expressions can read its fields.
-            except (ValueError, RecursionError) as error:
+                payload = from_json(
+                    body.removeprefix(BOM_UTF8), allow_inf_nan=False
+                )  # So that expressions can read its fields.
+            except ValueError as error:
                 what = f"line {number}" if args.lines else "the body"
-                raise InvalidPayloadError(f"{what} is not JSON ({error}); for other data give --content-type") from None
+                raise ConfigurationError(f"{what} is not JSON ({error}); for other data give --content-type") from None
         given = Properties(content_type)
         publication = outlet.encode(payload, dict(args.header), args.type, args.routing_key, given)
         publication.body = body.removeprefix(BOM_UTF8) if payload is not body else body

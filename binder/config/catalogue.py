@@ -143,6 +143,8 @@ class Catalogue:
 
     def _put_binding(self, entry: Entry, path: KeyPath, layer: Layer, section: Section | None) -> None:
         name, keys = entry.path[-len(path)], path[1:]
+        if section:  # Spring drops the bar, so `a|b-in-0` is the binding `ab-in-0` of the composition `a|b`.
+            name = name.replace("|", "")
         if section and not (BINDING.find(keys) or (entry.is_null and BINDING.is_block(keys))):
             # In Spring a name with nothing valid under it is no binding; most often it is a dotted name, cut short.
             self._openings.setdefault(name, entry.origin)

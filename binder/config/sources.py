@@ -73,7 +73,8 @@ class Layers:
         self.profiles = active_profiles(chosen, unconditional, properties)
         self.layers = self._gather(sources)
         for name in chosen:
-            if name not in self._known_profiles and not properties.entry(f"spring.profiles.group.{name}"):
+            group = relax_path(("spring", "profiles", "group", name))
+            if name not in self._known_profiles and not any(list_entries(each, group) for each in unconditional):
                 self.notices[Origin(sources[0].name).says(f"no document or file is for the profile '{name}'")] = None
 
     def _gather(self, sources: Sequence[Source]) -> list[Layer]:

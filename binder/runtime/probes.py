@@ -68,7 +68,10 @@ def serving(source: Observable, host: str, port: int) -> Iterator[None]:
             self.send_header("Content-Type", content_type)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
-            self.wfile.write(body)
+            if self.command != "HEAD":
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
 
         def log_message(self, format: str, *args: object) -> None:
             """A probe every few seconds is not news."""

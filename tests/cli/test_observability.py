@@ -34,6 +34,7 @@ def test_probes_and_metrics(rabbit, relay, service, start, workers):
     worker = service(relay.url, config, *arguments).ready(workers or 1)
     until(lambda: http_get(port, "/health/ready")[0] == 200)
     assert http_get(port, "/other")[0] == 404
+    assert httpx.head(f"http://127.0.0.1:{port}/health/live", trust_env=False).status_code == 200
     app = start(rabbit.url, config)
     app.send_many("jobs", [{"id": n, "do": "raise" if n < 3 else "succeed"} for n in range(10)] + ["{"])
     until(lambda: rabbit.depth("jobs.g.dlq") == 4 and len(service.events("end")) == 7)

@@ -130,8 +130,8 @@ def test_declare_leaves_the_plan_and_send_uses_it(rabbit, tmp_path):
         == 0
     )
     assert binder("send", "loadflow.run", "--lines", stdin="\ufeff1\r\n\r\n2\r\n", **options).returncode == 0
-    refused = binder("send", "loadflow.run", "--lines", stdin="3\n{", **options)
-    assert (refused.returncode, "line 2 is not JSON" in refused.stderr) == (5, True)
+    refused = binder("send", "loadflow.run", "--lines", stdin="3\nNaN", **options)
+    assert (refused.returncode, "line 2 is not JSON" in refused.stderr) == (2, True)
     sent = rabbit.drain("loadflow.run.loadflowGroup")
     assert [message.body for message in sent] == [b'{"a": 1.50}', b"1", b"2"]
     assert sent[0].headers.items() >= {"userId": "u=1", "TypeName": "Run"}.items()

@@ -209,3 +209,21 @@ class TestProfiles:
         ]
         assert (binding.destination, binding.group, binding.content_type) == ("base", "imported", "dev")
         assert binding.consumer.concurrency == 5
+
+
+def test_a_compositions_binding_may_be_written_with_its_bar():
+    settings = read("""
+        spring.cloud:
+          function.definition: enrich|price
+          stream.bindings:
+            enrich|price-in-0: {destination: orders, group: shop}
+            enrich|price-out-0: {destination: priced}
+    """)
+    assert [binding.destination for binding in settings.consumers("enrich|price")] == ["orders"]
+    assert settings.producer("enrich|price").destination == "priced"
+
+
+@pytest.mark.parametrize("members", ["eu", "[eu]"])
+def test_a_profile_group_is_a_known_profile(members):
+    text = f"spring.profiles.group.prod: {members}\n{STREAM}.bindings.a-in-0.group: g"
+    assert read(text, profiles=["prod"]).notices == ()

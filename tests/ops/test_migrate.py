@@ -291,7 +291,12 @@ def test_a_message_that_slips_in_just_before_the_deletion_is_caught(broker, serv
 
 
 @pytest.mark.parametrize(
-    ("new", "code", "told"), [("{max-length: 1}", 5, "hold only 1"), ("{overflow-behavior: spill}", None, "overflow")]
+    ("new", "code", "told"),
+    [
+        ("{max-length: 1}", 5, "hold only 1"),
+        ("{max-length-bytes: 1}", 5, "--backlog-fits"),
+        ("{overflow-behavior: spill}", None, "overflow"),
+    ],
 )
 def test_a_shape_that_would_drop_messages_or_be_refused_is_not_begun(broker, service, new, code, told):
     arrange(broker, service.configure(CLASSIC), map(job, "ab"))
@@ -299,6 +304,13 @@ def test_a_shape_that_would_drop_messages_or_be_refused_is_not_begun(broker, ser
     result = service.migrate(broker)
     assert result.code in ([code] if code else [2, 4]) and told in result.err
     assert texts(broker, JOBS) == ["a", "b"] and has_no_holding_queue(broker)
+
+
+def test_a_byte_limit_needs_the_operators_word_that_the_backlog_fits(broker, service):
+    arrange(broker, service.configure(CLASSIC), map(job, "ab"))
+    service.configure("{max-length-bytes: 1000}")
+    assert service.migrate(broker, "--backlog-fits").code == 0
+    assert texts(broker, JOBS) == ["a", "b"]
 
 
 def test_only_one_runs_at_a_time(embedded, service, monkeypatch):

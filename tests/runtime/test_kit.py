@@ -104,3 +104,11 @@ def test_a_delayed_send_arrives_once_and_is_not_taken_for_unroutable(binder_kit)
     assert kit.runs("jobs") == []
     kit.advance(0.1)
     assert len(kit.runs("jobs")) == 1
+
+
+def test_one_bindings_dead_letters_do_not_excuse_anothers_error():
+    broken = binding("results")(lambda _: [][0])
+    with pytest.RaisesGroup(IndexError), Kit(yaml=jobs_config(), handlers=[invert, broken]) as kit:
+        kit.send("jobs", 1)
+        kit.settle()
+        assert kit.dead_letters("jobs") == []

@@ -10,7 +10,7 @@ from binder.ops.courier import Courier, connected
 from binder.ops.migration.census import Census
 from binder.ops.migration.mover import Interrupted
 from binder.ops.migration.steps import Migration, lock
-from binder.ops.migration.survey import Change, survey, target_for
+from binder.ops.migration.survey import Change, check_byte_limit, survey, target_for
 from binder.ops.watch import Watch
 from binder.topology import Topology, plan
 
@@ -25,6 +25,7 @@ async def migrate(
     on_surveyed: Callable[[list[Change]], None],
     *,
     dry_run: bool = False,
+    fits: bool = False,
 ) -> None:
     """Without `management`, a binding that the configuration does not have is lost with the old queue."""
     planned = plan(settings)
@@ -34,6 +35,8 @@ async def migrate(
             await lock(connection, queue)
         live = (await asyncio.to_thread(management.snapshot)).topology if management else Topology()
         changes = await survey(connection, queue, planned, live)
+        for change in changes if not fits else ():
+            check_byte_limit(change)
         if management:
             await _wait_for_acks(management, [change.name for change in changes if change.difference], watch)
         if watch.is_stopping:

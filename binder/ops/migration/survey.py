@@ -153,5 +153,15 @@ def _check_safe(change: Change) -> None:
         )
 
 
+def check_byte_limit(change: Change) -> None:
+    """AMQP does not tell a queue's size in bytes, so only the operator can say that the backlog fits."""
+    limit = change.target.arguments.get("x-max-length-bytes") if change.target else None
+    if limit is not None and change.messages and (change.difference or change.is_resumed):
+        raise StateError(
+            f"the configuration lets {change.name!r} hold only {limit} bytes, and would drop the messages beyond that: "
+            f"empty it first, or pass --backlog-fits if its {change.messages} messages take less"
+        )
+
+
 def consumers_attached(queue: str, count: int) -> str:
     return f"{queue!r} has {count} consumer{'s' * (count != 1)}: stop the services that read it, and run this again"
