@@ -102,7 +102,9 @@ def _dial(settings: ConnectionSettings, address: Address, context: ssl.SSLContex
             "client_properties": {"product": "binder", "connection_name": f"{prefix}#{name}" if prefix else name},
         },
     )
-    return client.transport.establish_connection()
+    handshake = client.transport.establish_connection()
+    handshake.frame_writer = None  # Its buffer is a whole frame, and would wait long for the cycle collector.
+    return handshake
 
 
 def _tls_context(tls: TlsSettings) -> ssl.SSLContext:
