@@ -69,7 +69,7 @@ CORE = [
     case("latency", "Latency at 1,000 messages a second", latency,
          sizes(binder=2 * PACE, faststream=2 * PACE),
          Target(1, "faststream", "p50"), Target(1, "faststream", "p99"), job="timed", is_async=True),
-    case("metrics", "Consume, metrics scraped each second", consuming,
+    case("metrics", "Consume, with metrics on", consuming,
          {"binder": 50_000, "binder:no-metrics": 50_000},
          Target(0.85, "binder:no-metrics"), metrics=True),
     case("idle", "Idle, with 50 bindings", idling,

@@ -1,6 +1,6 @@
 """Two services on a three-node cluster, under random faults, with a ledger of every confirmed message.
 
-BINDER_TEST_LAUNCHER=../shared/bin/rabbit python -m tests.chaos.run [--messages N] [--faults N] [--seed N]
+BINDER_TEST_LAUNCHER=/path/to/launcher python -m tests.chaos.run [--messages N] [--faults N] [--seed N]
 """
 
 import json
