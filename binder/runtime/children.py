@@ -82,13 +82,22 @@ class Child:
             outcome: Outcome = pickle.loads(self._orders.recv_bytes())
         except (EOFError, OSError) as error:
             outcome = Failure(Reason.CRASH, f"the handler's process {self._death()}")
-            if self._has_worked and isinstance(error, ConnectionError):  # It died with the order still unread.
+            if self._has_worked and (isinstance(error, ConnectionError) or self._left_order_unread()):
                 outcome = End.NOT_STARTED
         finally:
             self._has_worked = True
             with self._lock:
                 self.job = None
         return outcome
+
+    def _left_order_unread(self) -> bool:
+        """A socket whose peer died with data unread is reset. The other pipe may have been the first to close."""
+        try:
+            if self._orders.poll():
+                self._orders.recv_bytes()
+        except (EOFError, OSError) as error:
+            return isinstance(error, ConnectionError)
+        return False
 
     def _answer_call(self, job: Job, application: Binder) -> None:
         request = self._calls.recv_bytes()
