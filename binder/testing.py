@@ -28,7 +28,7 @@ from binder.topology import exchange_name
 from binder.wire import headers as names
 from binder.wire.dead_letter import DeadLetter
 from binder.wire.envelope import Delivery, Publication
-from binder.wire.message import Message, Reading, Received
+from binder.wire.message import Message, Reading, Received, type_name_of
 from binder.wire.packing import split
 from binder.wire.payloads import decoder_for
 
@@ -115,7 +115,7 @@ class Kit:
     ) -> None:
         """Send as another service would: past no outgoing filter, and also to a binding that only consumes."""
         engine = self.app._engine
-        kind = type if type is None or isinstance(type, str) else type.__name__
+        kind = type_name_of(type)
         try:
             binding = self.app.settings.producer(name)
         except UnknownBindingError:

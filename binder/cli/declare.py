@@ -5,10 +5,10 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from binder.broker import connect
 from binder.cli import Exit
 from binder.cli.options import add_broker, add_config, settings_from
 from binder.config import BindingSettings, ConnectionSettings
+from binder.ops.courier import connected
 from binder.runtime.declaring import declare
 from binder.text import printable
 from binder.topology import Declaration, Topology, shares
@@ -41,8 +41,7 @@ async def _declare(broker: ConnectionSettings, bindings: Sequence[BindingSetting
     parts = shares(bindings)
     anonymous = {queue.name for part in parts for queue in part.topology.queues if queue.exclusive}
     declared: list[Declaration] = []
-    connection = await connect(broker, "declare")
-    try:
+    async with connected(broker, "declare") as connection:
         # binder's own queues go last: where a binding reads the error queue, that binding says what it is.
         for is_own in (False, True):
             for binding, topology, own_queues in parts:
@@ -53,6 +52,4 @@ async def _declare(broker: ConnectionSettings, bindings: Sequence[BindingSetting
                     is_shared = is_own and each.queues[0].name in shared
                     await declare(connection, lasting, _Rules(keys.on_mismatch), shared=is_shared)
                     declared += lasting
-    finally:
-        await connection.close()
     return Topology.of(declared)

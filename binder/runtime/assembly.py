@@ -21,14 +21,13 @@ class Assembly(containers.DeclarativeContainer):
     dispatchers: providers.Dependency[object] = providers.Dependency()
     handlers_loop: providers.Dependency[object] = providers.Dependency()
 
-    # Overridden by the test kit and by one-shot commands.
+    # Overridden by the test kit.
     clock = providers.Singleton(Clock)
     forks = providers.Object(True)
-    patient = providers.Object(True)
 
     io = providers.Singleton(Io, clock)
     stats = providers.Singleton(StatsByBinding)
-    brokers = providers.Singleton(Brokers, io, stats, patient)
+    brokers = providers.Singleton(Brokers, io, stats, patient=True)
     threads = providers.Singleton(Threads)
     tasks = providers.Singleton(Tasks, handlers_loop)
     crew = providers.Singleton(Crew, program, application, threads, tasks, forks)

@@ -14,7 +14,7 @@ from typing import Any
 
 from binder.errors import ConfigurationError
 from binder.wire.dead_letter import DeadLetter
-from binder.wire.message import Message
+from binder.wire.message import Message, type_name_of
 
 type Middleware = Callable[[Message[Any, Any]], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
 type HandlerSource = Callable[..., Any] | ModuleType
@@ -39,7 +39,7 @@ def binding[F: Callable[..., Any]](
     """
     if not isinstance(name, str):
         raise ConfigurationError('@binding needs the name of a binding, as in @binding("orders")')
-    type_name = type if type is None or isinstance(type, str) else type.__name__
+    type_name = type_name_of(type)
 
     def mark(function: F) -> F:
         marks = [*getattr(function, _MARKS, ()), Handler(function, name, output, type_name, tuple(middleware))]
@@ -125,15 +125,6 @@ class Handler:
     def shape(self) -> Shape:
         annotation = self.parameter.annotation if self.parameter else bytes
         return Shape() if annotation is inspect.Parameter.empty else Shape.of(annotation)
-
-    @property
-    def payload_type(self) -> Any:
-        return self.shape.payload
-
-    @property
-    def result_type(self) -> Any:
-        annotation = self.signature.return_annotation
-        return Any if annotation is inspect.Signature.empty else Shape.of(annotation).payload
 
 
 def _resolved(annotation: Any, namespace: dict[str, Any]) -> Any:

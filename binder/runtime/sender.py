@@ -20,6 +20,7 @@ from binder.runtime.requests import Replies
 from binder.runtime.sending import asend, send
 from binder.runtime.suspects import Suspects
 from binder.wire.envelope import Delivery, Publication
+from binder.wire.message import type_name_of
 from binder.wire.payloads import Decoder, decoder_for
 from binder.wire.properties import Properties
 
@@ -60,7 +61,7 @@ class Sender:
         key: str | None,
         given: Properties | None = None,
     ) -> Iterable[Publication]:
-        name = kind if kind is None or isinstance(kind, str) else kind.__name__
+        name = type_name_of(kind)
         return self.outlet.packed(self.outlet.encode(payload, headers, name, key, given) for payload in payloads)
 
     def send(self, publications: Iterable[Publication], timeout: float | None) -> None:

@@ -16,7 +16,7 @@ from binder.runtime.log import log
 from binder.runtime.loops import pauses
 from binder.runtime.publisher import Publisher, Target
 from binder.runtime.routes import Routes
-from binder.runtime.session import FREE_RETURNS_FROM, Session
+from binder.runtime.session import Session
 from binder.runtime.settlement import Settlement
 from binder.topology import Inbox, Queue, Topology, names
 from binder.wire.envelope import Delivery
@@ -215,7 +215,7 @@ class Subscription:
         return session
 
     def warn_of_ack_timeout(self, version: tuple[int, int]) -> None:
-        if self.lane.consumer.ack_timeout and version < FREE_RETURNS_FROM:
+        if self.lane.consumer.ack_timeout and version < _ACK_TIMEOUT_ARGUMENT_FROM:
             sentence = f"RabbitMQ {version[0]}.{version[1]} takes no ack-timeout from a consumer: see `binder policy`"
             log(WARNING, "ack_timeout_not_applied", sentence, binding=self.lane.binding.name)
 

@@ -15,6 +15,11 @@ from binder.wire.payloads import Decoder, decoder_for
 from binder.wire.properties import Properties
 
 
+def type_name_of(kind: str | type | None) -> str | None:
+    """A message's type may be given as a class, which stands for its name."""
+    return kind if kind is None or isinstance(kind, str) else kind.__name__
+
+
 class Handling(Protocol):
     """The live state of a message that is being handled."""
 
@@ -62,7 +67,7 @@ class Message[T = Any, H = dict[str, Any]]:
         """`expiration` is in milliseconds."""
         self.payload = payload
         self.headers = {} if headers is None else headers  # type: ignore[assignment]
-        self.type = type if type is None or isinstance(type, str) else type.__name__
+        self.type = type_name_of(type)
         self.routing_key = routing_key
         self.properties = Properties(
             content_type,
